@@ -1,0 +1,1 @@
+"""Pallas Mosaic GPU kernels for Hopper. Only `limits` imports without Pallas."""

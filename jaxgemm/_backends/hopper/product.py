@@ -1,0 +1,62 @@
+"""Runs a problem on the Hopper kernel, with the XLA steps that some problems need around it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgemm._backends.hopper import kernel
+from jaxgemm._backends.hopper.limits import PANEL_BYTES, is_addressable, operand_dtype
+from jaxgemm._backends.hopper.output import Epilogue
+from jaxgemm._core.config import Config
+from jaxgemm._core.integers import round_up
+from jaxgemm._core.problem import Problem
+from jaxgemm._schedules import schedule_for
+from jaxgemm._schedules.groups import group_of_rows
+
+
+def run(
+    problem: Problem,
+    config: Config,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    bounds: jax.Array | None = None,
+    *,
+    cores: int,
+    epilogue: Epilogue | None = None,
+    interpret: Any = None,
+) -> jax.Array:
+    """Computes `epilogue(lhs @ rhs)` on operands laid out as `Problem` describes.
+
+    The epilogue is an elementwise function of the f32 sums.
+    """
+    dtype, split = operand_dtype(problem), config.split_k > 1
+    with jax.enable_x64(False):
+        schedule = schedule_for(problem, config)
+        out = kernel.launch(
+            schedule,
+            _as_stack(lhs, dtype),
+            _as_stack(rhs, dtype),
+            schedule.table(bounds),
+            cores=cores,
+            epilogue=None if split else epilogue,
+            interpret=interpret,
+        )
+        if split:
+            out = out.reshape(-1, config.split_k, problem.m, problem.n).sum(1)
+            if epilogue is not None:
+                out = epilogue(out)
+                if bounds is not None and schedule.masks_rows:
+                    out = jnp.where((group_of_rows(bounds, problem.m) < problem.groups)[..., None], out, 0)
+        return out.astype(problem.out_dtype).reshape(problem.out_shape)
+
+
+def _as_stack(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Flattens to 3 axes, and pads with zeros any rows that TMA cannot address."""
+    x = x.reshape(-1, *x.shape[-2:]).astype(dtype)
+    width = x.shape[-1]
+    if is_addressable(width, dtype):
+        return x
+    # The copy is made anyway, so let it align the rows to whole cache lines.
+    return jnp.pad(x, ((0, 0), (0, 0), (0, round_up(width, PANEL_BYTES // dtype.itemsize) - width)))

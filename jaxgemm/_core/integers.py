@@ -1,0 +1,37 @@
+"""Index arithmetic that reads the same on Python ints, on arrays and inside a kernel.
+
+Every argument is non-negative. That allows truncating division, which unlike `//` costs a
+kernel no sign correction, and constants fold while tracing.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+# A Python int or an int32 array. Which one is the caller's business.
+Int = Any
+
+
+def div(a: Int, b: Int) -> Int:
+    if isinstance(b, int) and (b == 1 or isinstance(a, int)):
+        return a // b if b > 1 else a
+    if isinstance(b, int) and b.bit_count() == 1:
+        return lax.shift_right_logical(jnp.int32(a), jnp.int32(b.bit_length() - 1))
+    return lax.div(jnp.int32(a), jnp.int32(b))
+
+
+def rem(a: Int, b: Int) -> Int:
+    if isinstance(b, int) and (b == 1 or isinstance(a, int)):
+        return a % b if b > 1 else 0
+    if isinstance(b, int) and b.bit_count() == 1:
+        return a & (b - 1)
+    return lax.rem(jnp.int32(a), jnp.int32(b))
+
+
+def cdiv(a: Int, b: Int) -> Int:
+    return div(a + (b - 1), b)
+
+
+def round_up(a: Int, b: Int) -> Int:
+    return cdiv(a, b) * b

@@ -1,0 +1,62 @@
+"""A product reduced to the facts that decide how to run it."""
+
+import dataclasses
+from typing import Literal
+
+import numpy as np
+from jax import lax
+
+Structure = Literal["dense", "ragged_m", "ragged_k"]
+Precision = lax.Precision | tuple[lax.Precision, lax.Precision] | lax.DotAlgorithm | lax.DotAlgorithmPreset
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """One product, with its axes folded to batch, M, N and K.
+
+    | structure | lhs           | rhs                   | out                   |
+    |-----------|---------------|-----------------------|-----------------------|
+    | dense     | [batch, m, k] | [batch, k, n]         | [batch, m, n]         |
+    | ragged_m  | [batch, m, k] | [batch, groups, k, n] | [batch, m, n]         |
+    | ragged_k  | [batch, k, m] | [batch, k, n]         | [batch, groups, m, n] |
+
+    `trans_lhs` and `trans_rhs` say that the operand is stored as [k, m] and [n, k]. The ragged
+    axis is never the minor one, so `trans_lhs` is false for ragged_m and true for ragged_k.
+    An operand that is shared by the whole batch has a batch axis of 1.
+    """
+
+    structure: Structure
+    m: int
+    n: int
+    k: int
+    lhs_dtype: np.dtype
+    rhs_dtype: np.dtype
+    out_dtype: np.dtype
+    batch: int = 1
+    groups: int = 1
+    trans_lhs: bool = False
+    trans_rhs: bool = False
+    shared_lhs: bool = False
+    shared_rhs: bool = False
+    precision: Precision = lax.Precision.DEFAULT
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is nothing to multiply, so that the result is zeros."""
+        return 0 in (self.m, self.n, self.k, self.batch, self.groups)
+
+    @property
+    def out_matrices(self) -> int:
+        return self.batch * (self.groups if self.structure == "ragged_k" else 1)
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        groups = (self.groups,) if self.structure == "ragged_k" else ()
+        return (self.batch, *groups, self.m, self.n)
+
+    def __str__(self) -> str:
+        layout = "NT"[self.trans_lhs] + "NT"[self.trans_rhs]
+        batch = f" batch={self.batch}" if self.batch != 1 else ""
+        groups = f" groups={self.groups}" if self.structure != "dense" else ""
+        dtypes = f"{self.lhs_dtype} x {self.rhs_dtype} -> {self.out_dtype}"
+        return f"{self.structure} m={self.m} n={self.n} k={self.k}{groups}{batch} {layout} {dtypes}"

@@ -1,0 +1,1 @@
+"""The public operations: they check arguments and describe a product."""

@@ -1,0 +1,68 @@
+"""Small computations on group sizes that run on the device ahead of a product.
+
+On a GPU they cost what their launches cost. An all-pairs comparison is a single launch where
+a scan or a sort is several, so it is used until the pairs become too many.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_MAX_PAIRS = 1 << 22
+
+
+def group_bounds(sizes: jax.Array, rows: int, groups: int, offset: jax.Array | int = 0) -> jax.Array:
+    """Turns `sizes [..., all]` into `bounds [..., groups + 1]` for the groups from `offset` on.
+
+    Group `g` owns rows `bounds[g]` up to `bounds[g + 1]`. Whatever the input, the bounds rise
+    and stay within [0, rows]: a negative size counts as zero, rows past the end are cut off,
+    and a group that `sizes` does not list is empty.
+    """
+    listed = sizes.shape[-1]
+    sizes = _clip(sizes, 0, rows).astype(jnp.uint32)
+    before = _clip(jnp.asarray(offset), -groups, listed) + jnp.arange(groups + 1, dtype=jnp.int32)
+
+    def add(a: jax.Array, b: jax.Array) -> jax.Array:
+        return lax.min(a + b, np.uint32(rows))  # Saturating, so that no sum of sizes can wrap.
+
+    if sizes.size * groups <= _MAX_PAIRS:
+        counted = jnp.where(jnp.arange(listed) < before[:, None], sizes[..., None, :], 0)
+        return lax.reduce(counted, np.uint32(0), add, (sizes.ndim,)).astype(jnp.int32)
+    ends = lax.associative_scan(add, sizes, axis=sizes.ndim - 1)
+    return jnp.where(before > 0, ends[..., jnp.clip(before - 1, 0, listed - 1)], 0).astype(jnp.int32)
+
+
+def _clip(x: jax.Array, low: int, high: int) -> jax.Array:
+    """Clips integers of any width and sign to an int32 range."""
+    limits = jnp.iinfo(x.dtype)
+    return jnp.clip(x, max(low, limits.min), np.asarray(min(high, limits.max), x.dtype)).astype(jnp.int32)
+
+
+def take(x: jax.Array, index: jax.Array) -> jax.Array:
+    """`x[index]` for indices that are not negative, which spares XLA their wrapping."""
+    return x.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def group_of_rows(bounds: jax.Array, rows: int) -> jax.Array:
+    """For `bounds [..., groups + 1]`, each row's group as `[..., rows]`; `groups` if it has none."""
+    search = jnp.vectorize(lambda b: jnp.searchsorted(b, jnp.arange(rows), side="right"), signature="(g)->(r)")
+    group = search(bounds) - 1
+    return jnp.where(group < 0, bounds.shape[-1] - 1, group)
+
+
+def number_tiles(counts: jax.Array, priority: jax.Array, capacity: int) -> tuple[jax.Array, jax.Array]:
+    """Numbers the tiles of segments, those with a high `priority` first, and ties in order.
+
+    Returns each segment's first tile number, and for each of `capacity` tile numbers its
+    segment. Numbers past the last tile get some valid segment.
+    """
+    ids, numbers = jnp.arange(counts.size, dtype=jnp.int32), jnp.arange(capacity, dtype=jnp.int32)[:, None]
+    if counts.size * max(counts.size, capacity) <= _MAX_PAIRS:
+        earlier = (priority > priority[:, None]) | ((priority == priority[:, None]) & (ids < ids[:, None]))
+        first = jnp.sum(jnp.where(earlier, counts, 0), axis=1, dtype=jnp.int32)
+        return first, jnp.max(jnp.where((first <= numbers) & (numbers < first + counts), ids, 0), axis=1)
+    order = jnp.argsort(-priority).astype(jnp.int32)
+    ends = jnp.cumsum(counts[order], dtype=jnp.int32)
+    first = jnp.zeros_like(counts).at[order].set(ends - counts[order], unique_indices=True)
+    return first, order[jnp.minimum(jnp.searchsorted(ends, numbers[:, 0], side="right", method="sort"), counts.size - 1)]
