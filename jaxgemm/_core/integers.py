@@ -35,3 +35,7 @@ def cdiv(a: Int, b: Int) -> Int:
 
 def round_up(a: Int, b: Int) -> Int:
     return cdiv(a, b) * b
+
+
+def maximum(a: Int, b: Int) -> Int:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else jnp.maximum(a, b)

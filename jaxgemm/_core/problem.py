@@ -46,6 +46,16 @@ class Problem:
         return 0 in (self.m, self.n, self.k, self.batch, self.groups)
 
     @property
+    def mean_k(self) -> int:
+        """How many terms an output element sums, on average and rounded up."""
+        return -(-self.k // self.groups) if self.structure == "ragged_k" else self.k
+
+    @property
+    def row_lengths(self) -> tuple[int, int, int]:
+        """The minor axes of lhs, rhs and out."""
+        return self.m if self.trans_lhs else self.k, self.k if self.trans_rhs else self.n, self.n
+
+    @property
     def out_matrices(self) -> int:
         return self.batch * (self.groups if self.structure == "ragged_k" else 1)
 

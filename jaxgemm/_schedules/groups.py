@@ -65,4 +65,6 @@ def number_tiles(counts: jax.Array, priority: jax.Array, capacity: int) -> tuple
     order = jnp.argsort(-priority).astype(jnp.int32)
     ends = jnp.cumsum(counts[order], dtype=jnp.int32)
     first = jnp.zeros_like(counts).at[order].set(ends - counts[order], unique_indices=True)
-    return first, order[jnp.minimum(jnp.searchsorted(ends, numbers[:, 0], side="right", method="sort"), counts.size - 1)]
+    return first, order[
+        jnp.minimum(jnp.searchsorted(ends, numbers[:, 0], side="right", method="sort"), counts.size - 1)
+    ]

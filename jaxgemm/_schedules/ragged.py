@@ -1,8 +1,7 @@
 """The schedules of the two ragged products.
 
-Both put the groups with the costliest tiles first. Workers are dealt tiles in a fixed order,
-and would otherwise finish several percent apart. A group's tiles stay together, so that its
-operands are fetched from memory once.
+Both put the groups with the cheapest tiles last, so that the workers finish together. A group's
+tiles stay together, so that its operands are fetched from memory once.
 """
 
 import abc
@@ -14,12 +13,15 @@ from jaxgemm._core.integers import Int, cdiv, div, rem, round_up
 from jaxgemm._schedules.groups import number_tiles, take
 from jaxgemm._schedules.tile import Schedule, Table, Tile
 
+# Places in a table, past the fields of its first tile.
+_COUNT = (0, len(Tile._fields))
+COUNTER = (0, len(Tile._fields) + 1)  # A zero, which a kernel may count up.
+
 
 class _Tabulated(Schedule):
     """A schedule whose tiles are all worked out ahead, as the rows of a table.
 
     Finding a tile takes dependent loads and divisions, during which the tensor cores would idle.
-    The last column of every row holds the count.
     """
 
     @abc.abstractmethod
@@ -29,11 +31,11 @@ class _Tabulated(Schedule):
     def table(self, bounds: jax.Array) -> jax.Array:
         index, parts = jnp.arange(self.max_count, dtype=jnp.int32), self.config.split_k
         tiles, count = self._tiles(bounds, div(index, parts))
-        columns = (*self._split(tiles, rem(index, parts)), count * parts)
+        columns = (*self._split(tiles, rem(index, parts)), count * parts, 0)
         return jnp.stack([jnp.broadcast_to(jnp.int32(x), index.shape) for x in columns], axis=1)
 
     def count(self, table: Table) -> Int:
-        return table[0, len(Tile._fields)]
+        return table[_COUNT]
 
     def tile(self, table: Table, index: Int) -> Tile:
         return Tile(*(table[index, i] for i in range(len(Tile._fields))))
@@ -64,7 +66,7 @@ class RaggedM(_Tabulated):
         live = jnp.int32((position > 0) & (position <= p.groups))
         counts = cdiv(ends - starts, config.block_m)
         heights = round_up(cdiv(ends - starts, jnp.maximum(counts, 1)), config.heights[0])
-        first, owners = number_tiles(counts, live * heights, self.row_tiles)
+        first, owners = number_tiles(counts, live * jnp.minimum(ends - starts, config.block_m), self.row_tiles)
 
         segment = take(owners, div(index, self.col_tiles))
         batch, height = div(segment, per_batch), take(heights, segment)

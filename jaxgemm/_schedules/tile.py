@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgemm._core.config import Config
-from jaxgemm._core.integers import Int, cdiv, div, rem
+from jaxgemm._core.integers import Int, cdiv, div, maximum, rem
 from jaxgemm._core.problem import Problem
 
 BLOCK_K = 64
@@ -81,15 +81,15 @@ class Schedule(abc.ABC):
         It walks down each column of a band of tile rows. Odd bands run right to left, starting
         on the columns that the last band left in the cache.
         """
-        width, cols = self.config.raster_width, self.col_tiles
+        cols, bands = self.col_tiles, cdiv(row_tiles, self.config.raster_width)
+        width = maximum(cdiv(row_tiles, maximum(bands, 1)), 1)  # Even, since a thin band has little reuse.
         band, inside = div(index, width * cols), rem(index, width * cols)
-        if isinstance(row_tiles, int) and (row_tiles <= width or row_tiles % width == 0):
-            height = min(width, row_tiles)
-        else:
-            height = jnp.maximum(jnp.minimum(row_tiles - band * width, width), 1)
+        is_even = isinstance(row_tiles, int) and row_tiles % width == 0
+        height = width if is_even else maximum(jnp.minimum(row_tiles - band * width, width), 1)
         col = div(inside, height)
         row = band * width + inside - col * height
-        return row, _reverse_if_odd(band, col, cols) * (self.config.block_n * self.config.cluster_n)
+        col += (band & 1) * (cols - 1 - 2 * col)
+        return row, col * (self.config.block_n * self.config.cluster_n)
 
     def _matrix_tile(self, index: Int, batch: Int, out: Int, k_start: Int, k_size: Int) -> Tile:
         """Tile number `index` of a whole [m, n] output matrix."""
@@ -116,21 +116,3 @@ class Schedule(abc.ABC):
             k_start=tile.k_start + part * length,
             k_size=jnp.maximum(jnp.minimum(tile.k_size - part * length, length), 0),
         )
-
-
-def dealt_index(turn: Int, worker: Int, workers: int) -> Int:
-    """The tile number that a worker takes on its `turn`.
-
-    Tiles are dealt back and forth, which evens out the work when they come largest first.
-    """
-    return turn * workers + _reverse_if_odd(turn, worker, workers)
-
-
-def dealt_count(count: Int, worker: Int, workers: int) -> Int:
-    """How many of `count` tiles a worker takes."""
-    full_turns = div(count, workers)
-    return full_turns + jnp.int32(dealt_index(full_turns, worker, workers) < count)
-
-
-def _reverse_if_odd(selector: Int, position: Int, length: int) -> Int:
-    return position + (selector & 1) * (length - 1 - 2 * position)

@@ -7,6 +7,8 @@ so the next tile's loads overlap this tile's stores.
 
 import dataclasses
 import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,12 +17,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxgemm._backends.hopper import mosaic
 from jaxgemm._backends.hopper.limits import CONSUMERS, Geometry, operand_dtype
 from jaxgemm._backends.hopper.mosaic import Ref
-from jaxgemm._backends.hopper.operand import Operand
+from jaxgemm._backends.hopper.operand import PARTIAL_PIECES, Operand
 from jaxgemm._backends.hopper.output import Epilogue, Output
+from jaxgemm._backends.hopper.queue import FirstCome, RoundRobin
 from jaxgemm._core.integers import Int, cdiv, div, rem
-from jaxgemm._schedules.tile import BLOCK_K, Schedule, Table, Tile, dealt_count, dealt_index
+from jaxgemm._schedules.ragged import COUNTER
+from jaxgemm._schedules.tile import BLOCK_K, Schedule, Table, Tile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,87 +34,99 @@ class _Block:
 
     schedule: Schedule
     geometry: Geometry
-    workers: int
     table: Table
+    queue: RoundRobin
     lhs: Operand
     rhs: Operand
     out: Output
     epilogue: Epilogue | None
-    full: Ref  # A stage has landed. Phases are tracked per waiter, so ping-pong has a set each.
     empty: Ref  # A stage has been read, by every block that its loads go to.
-    masked: Ref  # Both consumers have zeroed their share of a stage.
+    full: Ref  # A stage has landed. Phases are tracked per waiter, so ping-pong has a set each.
+    partial: Ref = None  # The same for a partial step, which takes more copies.
 
     def produce(self) -> None:
         plgpu.set_max_registers(40, action="decrease")
         stages = self.geometry.config.stages
 
         def load_tile(turn: Int, tile: Tile, first_step: Int) -> None:
-            @pl.loop(0, cdiv(tile.k_size, BLOCK_K))
-            def _(i: Int) -> None:
+            steps = cdiv(tile.k_size, BLOCK_K)
+
+            def load_step(i: Int) -> None:
                 slot, k = rem(first_step + i, stages), tile.k_start + i * BLOCK_K
                 pl.when(first_step + i >= stages)(lambda: plgpu.barrier_wait(self.empty.at[slot]))
-                self.lhs.load(slot, self._full(turn, slot), tile.lhs, tile.row, k)
-                self.rhs.load(slot, self._full(turn, slot), tile.rhs, tile.col, k)
 
-        steps = self._for_each_tile(load_tile)
+                def whole(barrier: Ref) -> None:
+                    self._by_height(tile, functools.partial(self.lhs.load, slot, barrier, tile.lhs, tile.row, k))
+                    self.rhs.load(slot, barrier, tile.rhs, tile.col, k, self.geometry.config.block_n)
+
+                def partial(barrier: Ref) -> None:
+                    self.lhs.load_partial(slot, barrier, tile.lhs, tile.row, k, tile.k_size - i * BLOCK_K)
+                    self.rhs.load_partial(slot, barrier, tile.rhs, tile.col, k, tile.k_size - i * BLOCK_K)
+
+                self._with_barrier(turn, tile, i, slot, whole, partial)
+
+            @pl.loop(0, jnp.maximum(steps, 1))
+            def _(i: Int) -> None:
+                pl.when(steps > 0)(lambda: load_step(i))
+                self.queue.advance(turn, i, steps)
+
+        turns, steps = self._for_each_tile(load_tile, self.queue.next_for_producer)
+        self.queue.close(turns)
         # A block must outlive the arrivals that the rest of its cluster sends it.
         pl.loop(0, jnp.minimum(steps, stages))(lambda slot: plgpu.barrier_wait(self.empty.at[slot]))
 
     def consume(self, consumer: Int) -> None:
         plgpu.set_max_registers(232, action="increase")
         g = self.geometry
-        sharer = 0 if g.config.pingpong else consumer
+        a_start = 0 if g.config.pingpong else consumer * g.acc_shape[0]
 
         def compute_tile(turn: Int, tile: Tile, first_step: Int) -> None:
             def accumulate(acc: Ref) -> jax.Array:
-                widths = g.config.heights if g.config.swap else [g.b_extent]
-                loops = [functools.partial(self._multiply, acc, turn, tile, first_step, sharer, w) for w in widths]
-                if len(loops) == 1:
-                    loops[0]()
-                else:  # The width of a wgmma is part of the instruction.
-                    lax.switch(div(tile.rows - 1, widths[0]), loops)
+                multiply = functools.partial(self._multiply, acc, turn, tile, first_step, a_start)
+                if g.config.swap:
+                    self._by_height(tile, multiply)
+                else:
+                    multiply(g.b_extent)
                 return acc[...]
 
             @pl.when(rem(turn, CONSUMERS) == consumer if g.config.pingpong else True)
             def _() -> None:
                 acc = pl.run_scoped(accumulate, plgpu.ACC(g.acc_shape, jnp.float32))
                 steps = cdiv(tile.k_size, BLOCK_K)
-                pl.when(steps > 0)(lambda: self._release(first_step + steps - 1))
-                self.out.store(acc, tile, consumer, sharer * g.acc_shape[0], self.epilogue)
+                pl.when(self._lag and steps > 0)(lambda: self._release(first_step + steps - 1))
+                self.out.store(acc, tile, consumer, a_start, self.epilogue)
 
-        self._for_each_tile(compute_tile)
+        self._for_each_tile(compute_tile, self.queue.next_for_consumer)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    def _multiply(self, acc: Ref, turn: Int, tile: Tile, first_step: Int, sharer: Int, width: int) -> None:
-        """Sums a tile over K into the first `width` columns of `acc`, keeping one step in flight."""
+    def _multiply(self, acc: Ref, turn: Int, tile: Tile, first_step: Int, a_start: Int, width: int) -> None:
+        """Sums a tile over K into the first `width` columns of `acc`."""
         g = self.geometry
         a, b = (self.rhs, self.lhs) if g.config.swap else (self.lhs, self.rhs)
 
         @pl.loop(0, cdiv(tile.k_size, BLOCK_K))
         def _(i: Int) -> None:
             slot = rem(first_step + i, g.config.stages)
-            plgpu.barrier_wait(self._full(turn, slot))
-            if self.schedule.masks_k:
-                left = tile.k_size - i * BLOCK_K
-                pl.when(left < BLOCK_K)(lambda: self._mask(slot, left, sharer))
+            self._with_barrier(turn, tile, i, slot, plgpu.barrier_wait, plgpu.barrier_wait)
             plgpu.wgmma(
                 acc if width == g.b_extent else acc.at[:, :width],
-                a.view(slot, sharer * g.acc_shape[0], g.acc_shape[0], k_last=True),
+                a.view(slot, a_start, g.acc_shape[0], k_last=True),
                 b.view(slot, 0, width, k_last=False),
             )
-            plgpu.wgmma_wait(1)
-            pl.when(i > 0)(lambda: self._release(first_step + i - 1))
+            plgpu.wgmma_wait(self._lag)
+            pl.when(i > 0 if self._lag else True)(lambda: self._release(first_step + i - self._lag))
 
         plgpu.wgmma_wait(0)
 
-    def _mask(self, slot: Int, k_size: Int, sharer: Int) -> None:
-        """Clears the next group's rows from both operands: a NaN would survive a zero in one."""
-        for operand in (self.lhs, self.rhs):
-            operand.zero_k_from(slot, k_size, sharer, self.geometry.sharers)
-        plgpu.commit_smem()
-        if self.geometry.sharers > 1:
-            plgpu.barrier_arrive(self.masked)
-            plgpu.barrier_wait(self.masked)
+    @property
+    def _lag(self) -> int:
+        """Steps that a consumer leaves in flight.
+
+        Waiting for each step frees its stage sooner, but needs a partner with a long enough
+        step to keep the tensor cores busy meanwhile.
+        """
+        g = self.geometry
+        return int(g.config.pingpong or math.prod(g.acc_shape) <= 64 * 128)
 
     def _release(self, step: Int) -> None:
         slot = rem(step, self.geometry.config.stages)
@@ -118,23 +135,45 @@ class _Block:
             plgpu.commit_smem()
         plgpu.barrier_arrive(self.empty.at[slot])
 
-    def _full(self, turn: Int, slot: Int) -> Ref:
+    def _with_barrier(
+        self, turn: Int, tile: Tile, i: Int, slot: Int, whole: Callable[[Ref], None], partial: Callable[[Ref], None]
+    ) -> None:
+        """Calls `whole` or `partial`, whichever step `i` is, with the barrier that it lands on."""
         config = self.geometry.config
-        return self.full.at[slot + rem(turn, CONSUMERS) * config.stages if config.pingpong else slot]
+        index = slot + rem(turn, CONSUMERS) * config.stages if config.pingpong else slot
+        if self.schedule.masks_k:
+            is_whole = (i + 1) * BLOCK_K <= tile.k_size
+            pl.when(is_whole)(lambda: whole(self.full.at[index]))
+            pl.when(~is_whole)(lambda: partial(self.partial.at[index]))
+        else:
+            whole(self.full.at[index])
 
-    def _for_each_tile(self, visit: Any) -> Int:
-        """Calls `visit(turn, tile, first_step)` on this block's tiles, and returns their steps."""
-        config, worker = self.geometry.config, lax.axis_index("worker")
-        rank_m, rank_n = (lax.axis_index("cluster") if n > 1 else 0 for n in (config.cluster_m, config.cluster_n))
+    def _by_height(self, tile: Tile, use: Callable[[int], None]) -> None:
+        """Calls `use` with the tile's height as a constant, as instructions need it."""
+        heights = self.geometry.config.heights
+        if len(heights) == 1:
+            use(heights[0])
+        else:
+            lax.switch(div(tile.rows - 1, heights[0]), [functools.partial(use, height) for height in heights])
 
-        def take_turn(turn: Int, first_step: Int) -> Int:
-            tile = self.schedule.tile(self.table, dealt_index(turn, worker, self.workers))
+    def _for_each_tile(
+        self, visit: Callable[[Int, Tile, Int], None], next_index: Callable[[Int], Int]
+    ) -> Sequence[Int]:
+        """Calls `visit(turn, tile, first_step)` on this block's tiles. Counts turns and steps."""
+        config, count = self.geometry.config, self.schedule.count(self.table)
+        # Even a zero is traced: Pallas refuses a constant slice that reaches past a small array.
+        zero = 0 * lax.axis_index("worker")
+        rank_m, rank_n = (lax.axis_index("cluster") if n > 1 else zero for n in (config.cluster_m, config.cluster_n))
+
+        def take_turn(state: Sequence[Int]) -> Sequence[Int]:
+            index, turn, first_step = state
+            tile = self.schedule.tile(self.table, index)
             tile = tile._replace(row=tile.row + rank_m * config.block_m, col=tile.col + rank_n * config.block_n)
             visit(turn, tile, first_step)
-            return first_step + cdiv(tile.k_size, BLOCK_K)
+            return next_index(turn), turn + 1, first_step + cdiv(tile.k_size, BLOCK_K)
 
-        turns = dealt_count(self.schedule.count(self.table), worker, self.workers)
-        return lax.fori_loop(0, turns, take_turn, jnp.int32(0))
+        start = (lax.axis_index("worker"), jnp.int32(0), jnp.int32(0))
+        return lax.while_loop(lambda state: state[0] < count, take_turn, start)[1:]
 
 
 def launch(
@@ -149,41 +188,49 @@ def launch(
 ) -> jax.Array:
     """Runs `schedule` on two stacks of matrices that TMA can address."""
     problem, config = schedule.problem, schedule.config
-    geometry, interpreted = Geometry(problem, config), interpret is not None
+    geometry, interpreted, clustered = Geometry(problem, config), interpret is not None, config.cluster_size > 1
     workers = min(cores // config.cluster_size, schedule.max_count)
 
     def operand(extent: int, k_minor: bool, shared_by: int) -> Operand:
         axis = "cluster" if shared_by > 1 else None
         dtype = operand_dtype(problem)
-        return Operand.create(extent, config.stages, dtype, k_minor=k_minor, multicast_axis=axis, interpreted=interpreted)
+        return Operand.create(
+            extent, config.stages, dtype, k_minor=k_minor, multicast_axis=axis, interpreted=interpreted
+        )
 
+    queue = RoundRobin(workers) if table is None else FirstCome(workers, clustered, interpreted)
     lhs_ring = operand(config.block_m, not problem.trans_lhs, config.cluster_n)
     rhs_ring = operand(config.block_n, problem.trans_rhs, config.cluster_m)
     output = Output.create(geometry, masks_rows=schedule.masks_rows, interpreted=interpreted)
 
     def body(lhs: Ref, rhs: Ref, table: Table, out: Ref, *scratch: Any) -> None:
-        lhs_scratch, rhs_scratch, out_scratch, *barriers = scratch
+        lhs_scratch, rhs_scratch, out_scratch, queue_scratch, barriers = scratch
         bound = lhs_ring.bind(lhs, lhs_scratch), rhs_ring.bind(rhs, rhs_scratch), output.bind(out, out_scratch)
-        block = _Block(schedule, geometry, workers, table, *bound, epilogue, *barriers)
+        own_queue = queue.bind(None if table is None else table.at[COUNTER], queue_scratch)
+        block = _Block(schedule, geometry, table, own_queue, *bound, epilogue, *barriers)
         warpgroup = lax.axis_index("warpgroup")
         pl.when(warpgroup == CONSUMERS)(block.produce)
         pl.when(warpgroup < CONSUMERS)(lambda: block.consume(warpgroup))
 
-    clustered = config.cluster_size > 1
+    def landed(pieces: int) -> Any:
+        copies = pieces * (lhs_ring.stages.count + rhs_ring.stages.count)
+        return plgpu.Barrier(num_arrivals=copies, num_barriers=config.stages * CONSUMERS // geometry.sharers)
+
     empty = functools.partial(plgpu.ClusterBarrier, collective_axes=("cluster",)) if clustered else plgpu.Barrier
-    return plgpu.kernel(
+    barriers = [empty(num_arrivals=geometry.sharers, num_barriers=config.stages), landed(1)]
+    if schedule.masks_k:
+        barriers.append(landed(len(PARTIAL_PIECES)))
+    kernel = plgpu.kernel(
         body,
-        out_type=jax.ShapeDtypeStruct((problem.out_matrices * config.split_k, problem.m, problem.n), geometry.store_dtype),
+        out_type=jax.ShapeDtypeStruct(
+            (problem.out_matrices * config.split_k, problem.m, problem.n), geometry.store_dtype
+        ),
         scratch_types=[
             lhs_ring.stages.scratch_type(),
             rhs_ring.stages.scratch_type(),
             output.slots.scratch_type(),
-            plgpu.Barrier(
-                num_arrivals=lhs_ring.stages.count + rhs_ring.stages.count,
-                num_barriers=config.stages * (CONSUMERS if config.pingpong else 1),
-            ),
-            empty(num_arrivals=geometry.sharers, num_barriers=config.stages),
-            plgpu.Barrier(num_arrivals=CONSUMERS),
+            queue.scratch_types(),
+            barriers,
         ],
         grid=(workers,),
         grid_names=("worker",),
@@ -196,4 +243,7 @@ def launch(
             lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
         ),
         interpret=interpret,
-    )(lhs, rhs, table)
+    )
+    if table is None or interpreted:
+        return kernel(lhs, rhs, table)
+    return mosaic.call_and_overwrite_last(kernel, lhs, rhs, table)  # It counts in the table.

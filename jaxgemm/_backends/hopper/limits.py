@@ -18,7 +18,7 @@ CONSUMERS = 2
 MAX_STAGES = 16  # An array of barriers holds 32, and ping-pong takes two per stage.
 MAX_EXTENT = 2**31 - 2**20  # Coordinates are int32, and the last tile may reach past the array.
 
-_SHARED_BYTES = 227 * 1024 - 1024  # The last KiB is for barriers.
+_SHARED_BYTES = 225 * 1024  # Of 227 KiB. The rest is for barriers and tile numbers.
 _CHUNK_BYTES = SLAB * PANEL_BYTES
 _MAX_ACCUMULATOR = 192 * 128  # f32 values in one warpgroup's registers.
 _BF16, _F16, _F32 = np.dtype(jnp.bfloat16), np.dtype(jnp.float16), np.dtype(jnp.float32)
@@ -84,9 +84,8 @@ class Geometry:
 
     @property
     def max_stages(self) -> int:
-        """The most stages that leave room to double-buffer the stores."""
-        stores = CONSUMERS * min(self.chunks, 2) * _CHUNK_BYTES
-        return min(MAX_STAGES, (_SHARED_BYTES - stores) // self.stage_bytes)
+        """The most stages that leave each consumer a slot to store through."""
+        return min(MAX_STAGES, (_SHARED_BYTES - CONSUMERS * _CHUNK_BYTES) // self.stage_bytes)
 
 
 def why_not_problem(problem: Problem) -> str | None:

@@ -4,11 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax._src.pallas.mosaic_gpu.core import cluster_ref
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref
+from jaxlib.mlir.dialects import llvm
 
 from jaxgemm._core.integers import Int
 
@@ -59,3 +61,30 @@ def store_masked(out: Ref, value: jax.Array, matrix: Int, row: Int, col: Int, ro
                 memref.store(element, out, [matrix, arith.addi(row, at[0]), arith.addi(col, at[1])])
 
     store(out, value, *map(jnp.int32, (matrix, row, col, rows, cols)))
+
+
+def draw_ticket(counter: Ref, ticket: Ref) -> None:
+    """Does `ticket = counter++` atomically on one thread. Pallas's atomics return nothing."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
+    def draw(_: Any, counter: ir.Value, ticket: ir.Value) -> None:
+        i32 = ir.IntegerType.get_signless(32)
+        with mgpu.single_thread(scope=mgpu.ThreadSubset.WARPGROUP):
+            address = mgpu.utils.memref_ptr(counter)
+            number = llvm.inline_asm(
+                i32, [address], "atom.relaxed.gpu.add.s32 $0, [$1], 1;", "=r,l", has_side_effects=True
+            )
+            memref.store(number, ticket, [])
+
+    draw(counter, ticket)
+
+
+def in_first_block(ref: Ref) -> Ref:
+    """The same shared memory in the cluster's first block."""
+    return cluster_ref(ref, {"cluster": jnp.int32(0)})
+
+
+def call_and_overwrite_last(kernel: Any, *operands: jax.Array) -> jax.Array:
+    """Calls a kernel that writes to its last operand. XLA copies that one if it has other readers."""
+    kernel = getattr(kernel, "fun", kernel)  # JAX 0.10 cannot pass a reference through its vmap wrapper.
+    return jax.jit(lambda *xs: kernel(*xs[:-1], jax.new_ref(xs[-1])))(*operands)

@@ -13,6 +13,9 @@ from jaxgemm._backends.hopper.panels import Panels
 from jaxgemm._core.integers import Int
 from jaxgemm._schedules.tile import BLOCK_K
 
+# The piece of bit b fills rows b to 2b of a stage. Bit 64 is never set, and zeroes row 0.
+PARTIAL_PIECES = (1, 2, 4, 8, 16, 32, 64)
+
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
@@ -37,13 +40,30 @@ class Operand:
     def bind(self, array: Ref, scratch: Any) -> "Operand":
         return dataclasses.replace(self, array=array, stages=self.stages.bind(scratch))
 
-    def load(self, slot: Int, barrier: Ref, matrix: Int, start: Int, k_start: Int) -> None:
-        """Starts one copy per panel. What lies outside the array arrives as zeros."""
-        row, col = (start, k_start) if self.k_minor else (k_start, start)
-        width = self.stages.width
+    def load(self, slot: Int, barrier: Ref, matrix: Int, start: Int, k_start: Int, extent: int) -> None:
+        """Starts one copy per panel. What lies past the array arrives as zeros.
+
+        Only a block with K as its minor axis may be loaded short of its whole extent.
+        """
+        row, col, rows = (start, k_start, extent) if self.k_minor else (k_start, start, BLOCK_K)
         for i in range(self.stages.count):
-            source = self.array.at[matrix, pl.ds(row, self.stages.rows), pl.ds(col + i * width, width)]
-            plgpu.copy_gmem_to_smem(source, self.stages.panel(slot, i), barrier, collective_axes=self.multicast_axis)
+            self._copy(slot, i, barrier, (matrix, row, col), 0, rows, self.multicast_axis)
+
+    def load_partial(self, slot: Int, barrier: Ref, matrix: Int, start: Int, k_start: Int, k_size: Int) -> None:
+        """Loads a step of fewer than 64 rows of K, and zeros in place of what follows them.
+
+        A copy's size is fixed, so the step is cut into one piece per bit of `k_size`. The piece
+        of a clear bit is read from past the end of the array. This reorders K, in both operands
+        alike, and never touches another group's rows, which may hold NaN.
+        """
+        assert not self.k_minor
+        outside = self.array.shape[1] + k_size
+
+        @pl.loop(0, self.stages.count)
+        def _(i: Int) -> None:
+            for bit in PARTIAL_PIECES:
+                row = jnp.where(k_size & bit != 0, k_start + (k_size & (bit - 1)), outside)
+                self._copy(slot, i, barrier, (matrix, row, start), bit % BLOCK_K, bit % BLOCK_K or 1, None)
 
     def view(self, slot: Int, start: Int, size: int, *, k_last: bool) -> Ref:
         """Part of a block's extent, as [size, K] if `k_last` and else as [K, size]."""
@@ -51,13 +71,9 @@ class Operand:
         ref = self.stages.matrix(slot, rows=part) if self.k_minor else self.stages.matrix(slot, cols=part)
         return ref if self.k_minor == k_last else ref.transpose((1, 0))
 
-    def zero_k_from(self, slot: Int, k_size: Int, sharer: Int, sharers: int) -> None:
-        """Zeroes this warpgroup's share of a block past its first `k_size` rows."""
-        assert not self.k_minor
-        width = self.stages.width
-
-        @pl.loop(0, (self.stages.count + sharers - 1 - sharer) // sharers)
-        def _(i: Int) -> None:
-            ref = self.stages.matrix(slot, cols=pl.ds((i * sharers + sharer) * width, width))
-            k = plgpu.broadcasted_iota(jnp.int32, ref.shape, 0, layout=plgpu.Layout.WGMMA)
-            ref[...] = jnp.where(k < k_size, ref[...], 0)
+    def _copy(
+        self, slot: Int, panel: Int, barrier: Ref, corner: tuple[Int, Int, Int], at: int, rows: int, axis: str | None
+    ) -> None:
+        (matrix, row, col), width = corner, self.stages.width
+        source = self.array.at[matrix, pl.ds(row, rows), pl.ds(col + panel * width, width)]
+        plgpu.copy_gmem_to_smem(source, self.stages.panel(slot, panel, pl.ds(at, rows)), barrier, collective_axes=axis)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -15,7 +16,7 @@ from jaxgemm._backends.hopper import mosaic
 from jaxgemm._backends.hopper.limits import CONSUMERS, SLAB, Geometry, is_addressable
 from jaxgemm._backends.hopper.mosaic import Ref
 from jaxgemm._backends.hopper.panels import Panels
-from jaxgemm._core.integers import Int, div
+from jaxgemm._core.integers import Int
 from jaxgemm._schedules.tile import Tile
 
 Epilogue = Callable[[jax.Array], jax.Array]
@@ -42,8 +43,8 @@ class Output:
     def store(self, acc: jax.Array, tile: Tile, consumer: Int, a_start: Int, epilogue: Epilogue | None) -> None:
         """Writes a consumer's accumulator chunk by chunk, without waiting for the last copies."""
         g = self.geometry
-        corners = itertools.product(range(0, acc.shape[0], SLAB), range(0, acc.shape[1], g.chunk_width))
-        for i, (a, b) in enumerate(corners):
+
+        def store_chunk(i: int, a: int, b: int, row: Int, col: Int) -> None:
             chunk = acc[a : a + SLAB, b : b + g.chunk_width]
             if epilogue is not None:
                 chunk = epilogue(chunk)
@@ -52,17 +53,21 @@ class Output:
             chunk = chunk.astype(g.store_dtype)
 
             slot = consumer * g.store_slots + i % g.store_slots
-            if i == 0 or i >= g.store_slots:
-                plgpu.wait_smem_to_gmem(g.store_slots - 1 if i else 0, wait_read_only=True)
+            if i >= g.store_slots:
+                plgpu.wait_smem_to_gmem(g.store_slots - 1, wait_read_only=True)
             if g.config.swap:
                 mosaic.store_transposed(self.slots.matrix(slot), chunk)
             else:
                 self.slots.matrix(slot)[...] = chunk
             plgpu.commit_smem()
-
-            row, col = (b, a_start + a) if g.config.swap else (a_start + a, b)
             self._drain(slot, tile.out, tile.row + row, tile.col + col, tile.rows - row)
-            plgpu.commit_smem_to_gmem_group()
+
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        corners = itertools.product(range(0, acc.shape[0], SLAB), range(0, acc.shape[1], g.chunk_width))
+        for i, (a, b) in enumerate(corners):
+            row, col = (b, a_start + a) if g.config.swap else (a_start + a, b)
+            pl.when(row < tile.rows if self.masks_rows else True)(functools.partial(store_chunk, i, a, b, row, col))
+            plgpu.commit_smem_to_gmem_group()  # Also an empty one, because the waits count groups.
 
     def _drain(self, slot: Int, matrix: Int, row: Int, col: Int, rows: Int) -> None:
         """Copies a slot to the output, but no more than `rows` rows of it."""
@@ -79,13 +84,15 @@ class Output:
         if not self.masks_rows:  # TMA clips at the edges of the array.
             copy(0, slots.rows)
             return
-        pl.when(rows >= slots.rows)(functools.partial(copy, 0, slots.rows))
 
-        @pl.when((rows > 0) & (rows < slots.rows))
-        def _() -> None:  # A copy's size is fixed, so a group's last rows go by eights and ones.
-            eights = div(rows, 8)
-            pl.loop(0, eights)(lambda i: copy(8 * i, 8))
-            pl.loop(8 * eights, rows)(lambda i: copy(i, 1))
+        def copy_more(done: Int) -> Int:  # A copy's size is fixed, so a group's last rows go by eights and ones.
+            is_eight = rows - done >= 8
+            pl.when(is_eight)(lambda: copy(done, 8))
+            pl.when(~is_eight)(lambda: copy(done, 1))
+            return done + jnp.where(is_eight, 8, 1)
+
+        pl.when(rows >= slots.rows)(functools.partial(copy, 0, slots.rows))
+        lax.while_loop(lambda done: (done < rows) & (rows < slots.rows), copy_more, jnp.int32(0))
 
     def _drain_by_lanes(self, slot: Int, matrix: Int, row: Int, col: Int, rows: Int) -> None:
         """The same with ordinary stores, for an output that TMA cannot address."""

@@ -1,12 +1,13 @@
 """Runs a problem on the Hopper kernel, with the XLA steps that some problems need around it."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgemm._backends.hopper import kernel
+from jaxgemm._backends.hopper import kernel, rescale
 from jaxgemm._backends.hopper.limits import PANEL_BYTES, is_addressable, operand_dtype
 from jaxgemm._backends.hopper.output import Epilogue
 from jaxgemm._core.config import Config
@@ -32,6 +33,14 @@ def run(
     The epilogue is an elementwise function of the f32 sums.
     """
     dtype, split = operand_dtype(problem), config.split_k > 1
+    if dtype == jnp.float16 and lhs.dtype != rhs.dtype:
+        wide = int(rhs.dtype != dtype)
+        operands = [lhs, rhs]
+        operands[wide], exponents = rescale.into_float16(problem, operands[wide], bounds)
+        scaled = dataclasses.replace(problem, lhs_dtype=dtype, rhs_dtype=dtype, out_dtype=np.dtype(jnp.float32))
+        out = run(scaled, config, operands[0], operands[1], bounds, cores=cores, interpret=interpret)
+        return _finish(problem, jnp.ldexp(out, exponents), bounds, epilogue)
+
     with jax.enable_x64(False):
         schedule = schedule_for(problem, config)
         out = kernel.launch(
@@ -43,13 +52,19 @@ def run(
             epilogue=None if split else epilogue,
             interpret=interpret,
         )
-        if split:
-            out = out.reshape(-1, config.split_k, problem.m, problem.n).sum(1)
-            if epilogue is not None:
-                out = epilogue(out)
-                if bounds is not None and schedule.masks_rows:
-                    out = jnp.where((group_of_rows(bounds, problem.m) < problem.groups)[..., None], out, 0)
-        return out.astype(problem.out_dtype).reshape(problem.out_shape)
+    if not split:
+        return out.reshape(problem.out_shape)
+    parts = out.reshape(*problem.out_shape[:-2], config.split_k, problem.m, problem.n)
+    return _finish(problem, parts.sum(-3), bounds, epilogue)
+
+
+def _finish(problem: Problem, sums: jax.Array, bounds: jax.Array | None, epilogue: Epilogue | None) -> jax.Array:
+    """Does on whole arrays what the kernel does to a tile that is complete."""
+    if epilogue is not None:
+        sums = epilogue(sums)
+        if bounds is not None and problem.structure == "ragged_m":
+            sums = jnp.where((group_of_rows(bounds, problem.m) < problem.groups)[..., None], sums, 0)
+    return sums.astype(problem.out_dtype)
 
 
 def _as_stack(x: jax.Array, dtype: np.dtype) -> jax.Array:

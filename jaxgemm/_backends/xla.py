@@ -1,0 +1,115 @@
+"""The back end for every platform and dtype, made of ordinary XLA operations.
+
+A ragged product is cut into row tiles that each lie in one group, and so becomes a batched
+product of gathered operands. It costs in proportion to rows, not groups x rows. A loop takes
+the tiles a batch at a time, which bounds the temporaries.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgemm._core.config import Config
+from jaxgemm._core.device import Device
+from jaxgemm._core.integers import cdiv
+from jaxgemm._core.problem import Precision, Problem
+from jaxgemm._schedules.ragged import RaggedM
+from jaxgemm._schedules.tile import Tile
+
+_BATCH_ELEMENTS = 1 << 27  # Of the gathered operands and the result of one batch of tiles.
+
+
+def dot(
+    lhs: jax.Array, rhs: jax.Array, dimensions: Any, precision: Precision, out_dtype: np.dtype, device: Device
+) -> jax.Array:
+    """`lax.dot_general`, but the result is rounded only once, however narrow it is."""
+    dtype = max(out_dtype, lhs.dtype, rhs.dtype, key=lambda t: (t.kind == "c", t.kind not in "biu", t.itemsize))
+    # Asked for a narrow result, XLA may round the operands to it, and on a CPU even the sums.
+    if device.is_cpu or not lhs.dtype == rhs.dtype == out_dtype:
+        dtype = _sum_dtype(dtype)
+    out = lax.dot_general(lhs, rhs, dimensions, precision, preferred_element_type=dtype)
+    return (out.real if dtype.kind == "c" != out_dtype.kind else out).astype(out_dtype)
+
+
+def _sum_dtype(dtype: np.dtype) -> np.dtype:
+    return np.dtype(jnp.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+
+
+def ragged(problem: Problem, lhs: jax.Array, rhs: jax.Array, bounds: jax.Array, device: Device) -> jax.Array:
+    """Computes a ragged product of operands laid out as `Problem` describes."""
+    run = _ragged_m if problem.structure == "ragged_m" else _ragged_k
+    return run(problem, lhs, rhs, bounds, device).reshape(problem.out_shape)
+
+
+def _ragged_m(p: Problem, lhs: jax.Array, rhs: jax.Array, bounds: jax.Array, device: Device) -> jax.Array:
+    weights = rhs.reshape(-1, *rhs.shape[2:])
+    dimensions = (((2,), (2 if p.trans_rhs else 1,)), ((0,), (0,)))
+
+    def multiply(out: jax.Array, tiles: Tile, rows: jax.Array) -> jax.Array:
+        w = weights.at[tiles.rhs].get(mode="clip")
+        y = dot(_gather_rows(lhs, tiles.out, rows), w, dimensions, p.precision, p.out_dtype, device)
+        return out.at[tiles.out[:, None], rows].set(y, mode="drop")
+
+    return _fold_tiles(p, bounds, device, multiply, jnp.zeros(p.out_shape, p.out_dtype))
+
+
+def _ragged_k(p: Problem, lhs: jax.Array, rhs: jax.Array, bounds: jax.Array, device: Device) -> jax.Array:
+    sum_dtype = _sum_dtype(p.out_dtype)
+
+    def add_within_group(before: Any, after: Any) -> Any:
+        return after[0], jnp.where((before[0] == after[0])[:, None, None], before[1] + after[1], after[1])
+
+    def multiply(state: Any, tiles: Tile, rows: jax.Array) -> Any:
+        out, open_group, open_sum = state
+        x, y = _gather_rows(lhs, tiles.out, rows), _gather_rows(rhs, tiles.out, rows)
+        sums = dot(x, y, (((1,), (1,)), ((0,), (0,))), p.precision, sum_dtype, device)
+        # A group's tiles are adjacent. A scan adds them in a fixed order, unlike a scatter-add.
+        group = jnp.where(tiles.rows > 0, tiles.rhs, p.out_matrices)
+        _, sums = lax.associative_scan(add_within_group, (group, sums))
+        sums = jnp.where((group == open_group)[:, None, None], open_sum + sums, sums)
+        is_last = group != jnp.append(group[1:], -1)
+        out = out.at[jnp.where(is_last, group, p.out_matrices)].set(sums.astype(out.dtype), mode="drop")
+        return out, group[-1], sums[-1]
+
+    by_rows = dataclasses.replace(p, structure="ragged_m", m=p.k, k=p.m, shared_rhs=False)
+    start = jnp.zeros((p.out_matrices, p.m, p.n), p.out_dtype), jnp.int32(-1), jnp.zeros((p.m, p.n), sum_dtype)
+    return _fold_tiles(by_rows, bounds, device, multiply, start)[0]
+
+
+def _gather_rows(x: jax.Array, batch: jax.Array, rows: jax.Array) -> jax.Array:
+    """`x[batch, rows]` as [tiles, height, width], with zeros for rows past the end."""
+    batch = jnp.minimum(batch, x.shape[0] - 1)[:, None]
+    return x.at[batch, rows].get(mode="fill", fill_value=0)
+
+
+def _fold_tiles(
+    p: Problem, bounds: jax.Array, device: Device, visit: Callable[[Any, Tile, jax.Array], Any], state: Any
+) -> Any:
+    """Calls `visit(state, tiles, rows)` on batches of row tiles. Unused `rows` lie past the end."""
+    # Tiles about as high as the mean group waste at most as many rows again as there are.
+    height = min(p.m, max(8, min(2 ** round(math.log2(p.m / p.groups)), 1024)))
+    schedule = RaggedM(p, Config(height, p.n, raster_width=1))
+    table, capacity = schedule.table(bounds), schedule.max_count
+    all_tiles = schedule.tile(table, slice(None))
+    live = jnp.sum((jnp.arange(capacity) < schedule.count(table)) & (all_tiles.k_size > 0), dtype=jnp.int32)
+
+    if device.is_cpu:  # A loop is cheap here, and can stop after the last live tile.
+        size, batches = 1, live
+    else:  # The host would have to wait for a trip count that is computed on the device.
+        batches = cdiv(capacity, max(_BATCH_ELEMENTS // (height * (p.k + p.n) + p.k * p.n), 1))
+        size = cdiv(capacity, batches)
+
+    def visit_batch(i: jax.Array, state: Any) -> Any:
+        index = i * size + jnp.arange(size, dtype=jnp.int32)
+        tiles = schedule.tile(table, jnp.minimum(index, capacity - 1))
+        tiles = tiles._replace(rows=jnp.where(index < live, tiles.rows, 0))
+        offsets = jnp.arange(height, dtype=jnp.int32)
+        return visit(state, tiles, jnp.where(offsets < tiles.rows[:, None], tiles.row[:, None] + offsets, p.m))
+
+    return lax.fori_loop(np.int32(0), batches if device.is_cpu else np.int32(batches), visit_batch, state)

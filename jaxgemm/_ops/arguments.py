@@ -1,0 +1,92 @@
+"""Checks of the arguments that all operations share."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxgemm._core.config import Config
+from jaxgemm._core.problem import Precision
+from jaxgemm._planning.planner import Backend
+from jaxgemm._product.options import INTERPRETING, Options
+from jaxgemm._product.spec import DotDimensions, Spec
+
+
+def as_array(name: str, x: Any) -> Any:
+    """Refuses what `jax.numpy` refuses, such as lists, but by the argument's name."""
+    if isinstance(x, jax.Array | np.ndarray | np.generic | int | float | complex):
+        return x
+    if hasattr(x, "__jax_array__"):
+        return x.__jax_array__()
+    raise TypeError(f"{name} must be an array, got {type(x).__name__}")
+
+
+def static_options(precision: Any, out_dtype: Any, backend: Any, config: Any) -> tuple[Any, ...]:
+    """Checks what needs no operands, and returns it in a form that can key jit's cache."""
+    if backend is not None and backend not in get_args(Backend):
+        raise ValueError(f"backend must be None, 'hopper' or 'xla', got {backend!r}")
+    if config is not None:
+        if not isinstance(config, Config):
+            raise TypeError(f"config must be a jaxgemm.Config, got {config!r}")
+        if backend == "xla":
+            raise ValueError("config describes a Hopper kernel, and cannot be used with backend='xla'")
+        backend = "hopper"
+    try:
+        out_dtype = None if out_dtype is None else np.dtype(out_dtype)
+    except TypeError as error:
+        raise TypeError(f"out_dtype or preferred_element_type must be a dtype, got {out_dtype!r}") from error
+    return tuple(precision) if isinstance(precision, list) else precision, out_dtype, backend, config
+
+
+def resolve_options(static: tuple[Any, ...], lhs: jax.Array, rhs: jax.Array) -> Options:
+    """Settles, while tracing, what the operands and JAX's settings leave open."""
+    precision, out_dtype, backend, config = static
+    # lax is the authority on what a precision means, and on which dtypes go together.
+    vectors = [jax.ShapeDtypeStruct((1,), x.dtype, weak_type=jax.typeof(x).weak_type) for x in (lhs, rhs)]
+    dot = jax.make_jaxpr(lambda a, b: lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision, out_dtype))(*vectors)
+    (meaning,) = (e.params["precision"] for e in dot.eqns if e.primitive is lax.dot_general_p)
+    return Options(dot.out_avals[0].dtype, _simplest(meaning), backend, config, INTERPRETING.value)
+
+
+def _simplest(precision: Precision | None) -> Precision:
+    if isinstance(precision, tuple) and precision[0] == precision[1]:
+        return precision[0]
+    return lax.Precision.DEFAULT if precision in (None, lax.DotAlgorithmPreset.DEFAULT) else precision
+
+
+def refuse_reduction_order(reduction_order: Any) -> None:
+    if reduction_order is not None:
+        raise ValueError(f"reduction_order is not supported and must be None, got {reduction_order!r}")
+
+
+def dot_dimensions(dimension_numbers: Any) -> DotDimensions:
+    try:
+        (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
+        return (_axes(lhs_summed), _axes(rhs_summed)), (_axes(lhs_batch), _axes(rhs_batch))
+    except (TypeError, ValueError) as error:
+        expected = "((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))"
+        raise TypeError(f"dimension_numbers must be {expected}, got {dimension_numbers!r}") from error
+
+
+def _axes(axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(operator.index, axes))
+
+
+def dot_spec(lhs: jax.Array, rhs: jax.Array, dimensions: DotDimensions) -> Spec:
+    """Labels the axes, after checking them against the shapes."""
+    for name, x, summed, batch in zip(("lhs", "rhs"), (lhs, rhs), *dimensions, strict=True):
+        if len(set(summed + batch) & set(range(x.ndim))) != len(summed + batch):
+            raise ValueError(
+                f"dimension_numbers must name distinct axes of {name}, which has shape {x.shape}, "
+                f"got contracting axes {summed} and batch axes {batch}"
+            )
+    for kind, (lhs_axes, rhs_axes) in zip(("contracting", "batch"), dimensions, strict=True):
+        if [lhs.shape[axis] for axis in lhs_axes] != [rhs.shape[axis] for axis in rhs_axes]:
+            raise ValueError(
+                f"{kind} axes must have equal lengths, got axes {lhs_axes} of lhs with shape {lhs.shape} "
+                f"and axes {rhs_axes} of rhs with shape {rhs.shape}"
+            )
+    return Spec.of_dot(lhs.ndim, rhs.ndim, dimensions)

@@ -1,0 +1,58 @@
+"""The configs that are worth weighing for a problem."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from jaxgemm._backends.hopper import limits
+from jaxgemm._core.config import Config
+from jaxgemm._core.device import Device
+from jaxgemm._core.problem import Problem
+from jaxgemm._schedules import schedule_for
+
+# A cluster shares the larger of its two loads. Sharing the smaller is slower than no cluster.
+_TILES = (
+    Config(128, 256, cluster_m=2),
+    Config(128, 256),
+    Config(256, 128, swap=True, cluster_n=2),
+    Config(128, 192, pingpong=True, cluster_m=2),
+    Config(128, 192, pingpong=True),
+    Config(192, 128, pingpong=True, swap=True, cluster_n=2),
+    Config(128, 192),
+    Config(192, 128, swap=True),
+    Config(160, 128, swap=True),
+    Config(128, 128, swap=True),
+    Config(128, 128, pingpong=True, swap=True),
+    Config(96, 128, swap=True),
+    Config(128, 64),
+    Config(64, 128, swap=True),
+    Config(64, 64, pingpong=True, swap=True),
+    Config(32, 128, swap=True),
+    Config(32, 64, pingpong=True, swap=True),
+    Config(16, 128, swap=True),
+    Config(16, 64, pingpong=True, swap=True),
+)
+_MAX_STAGES = 8  # More do not make up for the store slots that they displace.
+_MIN_SPLIT_K = 256
+_BAND_ELEMENTS = 12 << 20  # Of lhs, which should stay in the L2 cache while a band crosses N.
+
+
+def candidates(problem: Problem, device: Device) -> Iterator[Config]:
+    for config in _TILES:
+        if problem.structure == "ragged_m" and config.swap and config.block_m > 32:
+            config = dataclasses.replace(config, row_step=32 if config.block_m > 64 else 16)
+        stages = min(limits.Geometry(problem, config).max_stages, _MAX_STAGES)
+        config = dataclasses.replace(config, stages=stages, raster_width=_raster_width(problem, config))
+        if limits.why_not_config(problem, config):
+            continue
+        yield config
+        # Split K only to fill idle cores.
+        blocks = schedule_for(problem, config).max_count * config.cluster_size
+        most = min(device.cores // blocks, problem.mean_k // _MIN_SPLIT_K)
+        for split_k in sorted({most, most // 2} - {0, 1}):
+            yield dataclasses.replace(config, split_k=split_k)
+
+
+def _raster_width(problem: Problem, config: Config) -> int:
+    if problem.structure == "dense":  # Its workers keep in step, and share operands without the cache's help.
+        return config.raster_width
+    return max(4, min(_BAND_ELEMENTS // (config.block_m * config.cluster_m * problem.mean_k), 16))

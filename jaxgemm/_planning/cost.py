@@ -1,0 +1,116 @@
+"""Estimates how long a product takes on an H100, in microseconds.
+
+Group sizes are unknown while planning, so groups are taken to be uneven and to cover all rows.
+"""
+
+import math
+from typing import NamedTuple
+
+from jaxgemm._backends.hopper.limits import Geometry, is_addressable, operand_dtype
+from jaxgemm._core.config import Config
+from jaxgemm._core.device import Device
+from jaxgemm._core.integers import cdiv
+from jaxgemm._core.problem import Problem
+from jaxgemm._schedules import schedule_for
+from jaxgemm._schedules.tile import BLOCK_K
+
+
+class Rates(NamedTuple):
+    """A least-squares fit to timings of the candidate configs on an H100 80GB HBM3."""
+
+    launch: float = 1.92
+    cluster_launch: float = 0.665
+    extra_kernel: float = 1.29
+    table: float = 6.73  # Computing a ragged schedule.
+    step: float = 0.0863  # The least that a K step takes.
+    multiply: float = 0.0208  # Per K step and 1024 accumulator elements.
+    load: float = 0.0047  # Per KiB that one block fetches from the L2 cache.
+    crowded_load: float = 0.00217  # More per KiB, when all blocks fetch.
+    drifting_load: float = 0.00162  # More per KiB, when they are out of step.
+    straddling: float = 2.02  # The surcharge on rows that do not start on cache lines.
+    paired_pingpong: float = 0.0448  # The surcharge on a dense ping-pong step in a cluster.
+    partial_step: float = 0.515  # Per panel.
+    tile: float = 0.0476
+    store: float = 0.0197  # Per chunk of an accumulator.
+    store_wait: float = 0.097  # More per chunk, shared among the store slots.
+    unaligned_store: float = 0.427  # More per chunk, without TMA.
+    memory: float = 0.278  # Per MB to or from HBM.
+    tail: float = 0.062  # Tiles' time lost at the end of a first-come schedule.
+    core_sharpness: float = 4.34  # How closely costs that overlap approach their maximum.
+    memory_sharpness: float = 2.17
+
+
+RATES = Rates()
+
+
+def is_aligned(problem: Problem) -> bool:
+    return not any(_unaligned(problem))
+
+
+def hopper_microseconds(problem: Problem, config: Config, device: Device, rates: Rates = RATES) -> float:
+    p, c, r, g = problem, config, rates, Geometry(problem, config)
+    is_dense = p.structure == "dense"
+    row_tiles, height = _row_tiles(p, c)
+    waves = row_tiles * schedule_for(p, c).col_tiles * c.cluster_size * c.split_k / device.cores
+
+    lhs_cost, rhs_cost = (1 + r.straddling * (n % 8 == 0 and n % 64 != 0) for n in p.row_lengths[:2])
+    load_kib = (lhs_cost * height / c.cluster_n + rhs_cost * c.block_n / c.cluster_m) / 8
+    load = load_kib * (r.load + min(waves, 1) * (r.crowded_load + (not is_dense) * r.drifting_load))
+    step = _overlapped(r.core_sharpness, r.step, r.multiply * height * c.block_n / 1024, load)
+    step *= 1 + r.paired_pingpong * (is_dense and c.pingpong and c.cluster_size > 1)
+    if p.structure == "ragged_k":
+        loop = (p.mean_k / BLOCK_K + 0.5) / c.split_k * step
+        loop = _overlapped(r.core_sharpness, loop, r.partial_step * (c.block_m + c.block_n) / 64)
+    else:
+        loop = cdiv(p.k, BLOCK_K * c.split_k) * step
+
+    chunk = r.store + r.store_wait / g.store_slots + r.unaligned_store * (not is_addressable(p.n, g.store_dtype))
+    store = r.tile + g.chunks * chunk * height / c.block_m
+    tile = _overlapped(r.core_sharpness, loop, (loop + store) / 2) if c.pingpong else loop + store
+    turns = math.ceil(waves) if is_dense or waves <= 1 else waves + r.tail
+    busy = _overlapped(r.memory_sharpness, (turns - 1) * tile + loop + store, r.memory * sum(_megabytes(p)))
+
+    total = r.launch + busy + (c.cluster_size > 1) * r.cluster_launch + (not is_dense) * r.table
+    if c.split_k > 1:
+        total += r.extra_kernel + r.memory * c.split_k * math.prod(p.out_shape) * 4e-6
+    for size, unaligned in zip(_megabytes(p)[:2], _unaligned(p), strict=False):
+        total += unaligned * (r.extra_kernel + 2 * r.memory * size)
+    return total
+
+
+def unaligned_xla_microseconds(problem: Problem) -> float:
+    """cuBLAS falls back to older kernels on such rows, and to its slowest on an odd length."""
+    p = problem
+    teraflops = 270 if any(n % 2 for n in p.row_lengths) else 450
+    return 3 + max(2e-6 * p.batch * p.m * p.n * p.k / teraflops, RATES.memory * sum(_megabytes(p)))
+
+
+def _overlapped(sharpness: float, *times: float) -> float:
+    return float(sum(t**sharpness for t in times) ** (1 / sharpness))
+
+
+def _row_tiles(p: Problem, c: Config) -> tuple[float, float]:
+    """The expected number of rows of tiles, and their height."""
+    if p.structure != "ragged_m":
+        return schedule_for(p, c).row_tiles, c.block_m
+    groups = _groups_with_rows(p)
+    rows, step = p.m / groups, c.heights[0]
+    tiles = max(rows / c.block_m + 0.5, 1)
+    return p.batch * groups * tiles, min(max(rows + step / 2, step) / tiles, c.block_m)
+
+
+def _groups_with_rows(p: Problem) -> float:
+    return p.groups * -math.expm1(-p.m / p.groups) if p.structure == "ragged_m" else 1
+
+
+def _megabytes(p: Problem) -> tuple[float, float, float]:
+    """What must be read of lhs and rhs, and written."""
+    unit = operand_dtype(p).itemsize * 1e-6
+    lhs = (1 if p.shared_lhs else p.batch) * p.m * p.k * unit
+    rhs = (1 if p.shared_rhs else p.batch) * _groups_with_rows(p) * p.k * p.n * unit
+    return lhs, rhs, math.prod(p.out_shape) * p.out_dtype.itemsize * 1e-6
+
+
+def _unaligned(p: Problem) -> list[bool]:
+    dtypes = (operand_dtype(p), operand_dtype(p), p.out_dtype)
+    return [not is_addressable(length, dtype) for length, dtype in zip(p.row_lengths, dtypes, strict=True)]

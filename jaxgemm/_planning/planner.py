@@ -1,0 +1,85 @@
+"""Chooses a back end and a config, from the problem and the device alone."""
+
+import dataclasses
+import functools
+from typing import Literal
+
+from jaxgemm._backends.hopper import limits
+from jaxgemm._core.config import Config
+from jaxgemm._core.device import Device
+from jaxgemm._core.problem import Problem
+from jaxgemm._planning import cost
+from jaxgemm._planning.candidates import candidates
+
+Backend = Literal["hopper", "xla"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How one product runs.
+
+    Attributes:
+      problem: The product's structure, sizes, layouts and dtypes.
+      backend: `"hopper"` or `"xla"`.
+      config: The kernel's tiling, or `None` where no kernel runs.
+      origin: `"caller"` if the caller's arguments settled everything, `"model"` if the cost
+        model chose, and `"rule"` if there was no choice to weigh.
+      reason: Why this back end.
+    """
+
+    problem: Problem
+    backend: Backend
+    config: Config | None
+    origin: Literal["caller", "model", "rule"]
+    reason: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.backend}_{self.config.name}" if self.config else self.backend
+
+    def __str__(self) -> str:
+        return f"{self.problem}: {self.name} ({self.reason})"
+
+
+def check_hopper(problem: Problem, config: Config | None) -> None:
+    """Raises if no Hopper GPU could run `problem` as asked."""
+    if why := limits.why_not_problem(problem):
+        raise TypeError(f"backend='hopper' cannot run {problem}: {why}")
+    if config and (why := limits.why_not_config(problem, config)):
+        raise ValueError(f"config {config.name} cannot run {problem}: {why}")
+
+
+@functools.lru_cache(maxsize=4096)
+def plan(problem: Problem, device: Device, backend: Backend | None, config: Config | None, partitioned: bool) -> Plan:
+    """Plans a product. `partitioned` says that XLA is to split it over several devices."""
+    if backend == "xla":
+        return Plan(problem, "xla", None, "caller", "backend='xla' was asked for")
+    if why := _why_no_kernel(problem, device, partitioned):
+        if backend == "hopper":
+            raise ValueError(f"backend='hopper' cannot run {problem}: {why}")
+        return Plan(problem, "xla", None, "rule", why)
+    if problem.is_empty:
+        return Plan(problem, backend or "xla", None, "rule", "there is nothing to multiply")
+    if config:
+        return Plan(problem, "hopper", config, "caller", "this config was asked for")
+
+    is_open_dense = backend is None and problem.structure == "dense"
+    if is_open_dense and cost.is_aligned(problem):
+        return Plan(problem, "xla", None, "rule", "cuBLAS is as fast on an aligned dense product")
+    best = min(candidates(problem, device), key=lambda c: cost.hopper_microseconds(problem, c, device))
+    if backend == "hopper":
+        return Plan(problem, "hopper", best, "model", "backend='hopper' was asked for")
+    if not is_open_dense:
+        return Plan(problem, "hopper", best, "model", "the kernel reads ragged operands in place")
+    if cost.hopper_microseconds(problem, best, device) < cost.unaligned_xla_microseconds(problem):
+        return Plan(problem, "hopper", best, "model", "cuBLAS is slow on rows that are not multiples of 16 bytes")
+    return Plan(problem, "xla", None, "model", "the product is too small to repay aligning its operands")
+
+
+def _why_no_kernel(problem: Problem, device: Device, partitioned: bool) -> str | None:
+    if not device.is_hopper:
+        hint = ", and jaxgemm.interpret() is not active" if device.is_cpu else ""
+        return f"the kernels need a Hopper GPU, but the target is {device.kind}{hint}"
+    if partitioned:
+        return "the kernels run on one device's arrays, so on several devices they need jax.shard_map"
+    return limits.why_not_problem(problem)

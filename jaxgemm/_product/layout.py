@@ -1,0 +1,159 @@
+"""Folds a product with any number of axes into a `Problem`, copying as little as possible."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgemm._core.problem import Precision, Problem, Structure
+from jaxgemm._product.spec import GROUP, ROW, Labels, Spec, within, without
+from jaxgemm._schedules.groups import group_bounds, group_of_rows
+
+# For each axis of a folded array, the labels that merge into it.
+Folding = tuple[Labels, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Which labels make up batch, M, N and K. `spec` has its operands exchanged if `exchanged`."""
+
+    spec: Spec
+    sizes: dict[int, int]
+    exchanged: bool
+    batch: Labels
+
+    @classmethod
+    def choose(cls, spec: Spec, shapes: Sequence[tuple[int, ...]]) -> "Layout":
+        sizes = spec.sizes(shapes)
+        # `rhs` is the operand with the groups, or else the one with the output's minor axis.
+        minor = GROUP if GROUP in spec.lhs + spec.rhs else (without(spec.out, (GROUP,)) or (None,))[-1]
+        exchanged = minor in spec.lhs and minor not in spec.rhs
+        if exchanged:
+            spec = dataclasses.replace(spec, lhs=spec.rhs, rhs=spec.lhs)
+        required = within(spec.lhs, spec.out)
+        required = without(required, (ROW,)) if GROUP in spec.rhs else within(required, spec.rhs)
+        # A leading axis that one operand lacks may join M or N, or be a batch that shares it.
+        choices = [
+            cls(spec, sizes, exchanged, within(spec.out, required + without(spec.out[:count], (ROW, GROUP))))
+            for count in range(max(len(spec.out) - 1, 1))
+        ]
+        usable = [c for c in choices if (bool(c._m), bool(c._n)) == (bool(choices[0]._m), bool(choices[0]._n))]
+        return min(usable, key=lambda choice: choice._copied_elements())
+
+    def problem(self, dtypes: Sequence[np.dtype], out_dtype: np.dtype, precision: Precision) -> Problem:
+        lhs_dtype, rhs_dtype = self._ordered(dtypes)
+        return Problem(
+            self._structure,
+            m=self._size(self._m),
+            n=self._size(self._n),
+            k=self._size(self._k),
+            lhs_dtype=lhs_dtype,
+            rhs_dtype=rhs_dtype,
+            out_dtype=out_dtype,
+            batch=self._size(self.batch),
+            groups=self.sizes.get(GROUP, 1),
+            trans_lhs=self._trans_lhs,
+            trans_rhs=self._trans_rhs,
+            shared_lhs=bool(self.batch) and not self._lhs[0],
+            shared_rhs=bool(self.batch) and not self._rhs[0],
+            precision=precision,
+        )
+
+    def fold(self, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        """Lays out lhs, rhs and, if ragged, the bounds, as `Problem` describes."""
+        lhs, rhs = self._ordered(operands)
+        lhs, rhs = self._fold(lhs, self.spec.lhs, self._lhs), self._fold(rhs, self.spec.rhs, self._rhs)
+        if not self.spec.is_ragged:
+            return lhs, rhs
+        row_sets = self._k[:-1] if self._structure == "ragged_k" else ()
+        edges = dataclasses.replace(self, sizes=self.sizes | {GROUP: self.sizes[GROUP] + 1})
+        bounds = edges._fold(operands[2], (*self.spec.bounds, GROUP), (self.batch, row_sets, (GROUP,)))
+        if bounds.shape[1] > 1:
+            return _merge_row_sets(lhs, rhs, bounds)
+        return lhs, rhs, bounds[:, 0]
+
+    def unfold(self, out: jax.Array) -> jax.Array:
+        labels = sum(self._out, ())
+        return out.reshape([self.sizes[x] for x in labels]).transpose([labels.index(x) for x in self.spec.out])
+
+    @property
+    def _structure(self) -> Structure:
+        return "ragged_m" if GROUP in self.spec.rhs else "ragged_k" if GROUP in self.spec.out else "dense"
+
+    @property
+    def _m(self) -> Labels:
+        return without(within(self.spec.out, self.spec.lhs), self.batch)
+
+    @property
+    def _n(self) -> Labels:
+        return without(within(self.spec.out, self.spec.rhs), self.batch)
+
+    @property
+    def _k(self) -> Labels:
+        summed = without(self.spec.lhs, self.spec.out)
+        return without(summed, (ROW,)) + within(summed, (ROW,))
+
+    @property
+    def _trans_lhs(self) -> bool:
+        if self.spec.is_ragged:
+            return self._structure == "ragged_k"
+        return bool(within(self.spec.lhs[-1:], self._m))
+
+    @property
+    def _trans_rhs(self) -> bool:
+        return self._structure != "ragged_k" and bool(within(self.spec.rhs[-1:], self._k))
+
+    @property
+    def _lhs(self) -> Folding:
+        matrix = (self._k, self._m) if self._trans_lhs else (self._m, self._k)
+        return self._leading(self.spec.lhs) + matrix
+
+    @property
+    def _rhs(self) -> Folding:
+        matrix = (self._n, self._k) if self._trans_rhs else (self._k, self._n)
+        return self._leading(self.spec.rhs) + matrix
+
+    @property
+    def _out(self) -> Folding:
+        return (*self._leading(self.spec.out), self._m, self._n)
+
+    def _leading(self, labels: Labels) -> Folding:
+        batch = self.batch if within(labels, self.batch) else ()
+        return (batch, (GROUP,)) if GROUP in labels else (batch,)
+
+    def _copied_elements(self) -> int:
+        ones = tuple(x for x, size in self.sizes.items() if size == 1)
+        arrays = zip((self.spec.lhs, self.spec.rhs, self.spec.out), (self._lhs, self._rhs, self._out), strict=True)
+        flat = [(without(labels, ones), without(sum(folding, ()), ones)) for labels, folding in arrays]
+        return sum(self._size(folded) for labels, folded in flat if labels != folded)
+
+    def _fold(self, x: jax.Array, labels: Labels, folding: Folding) -> jax.Array:
+        target = sum(folding, ())
+        present = within(target, labels)
+        x = x.transpose([labels.index(label) for label in present])
+        x = lax.broadcast_in_dim(x, [self.sizes[label] for label in target], [target.index(p) for p in present])
+        return x.reshape([self._size(merged) for merged in folding])
+
+    def _size(self, labels: Labels) -> int:
+        return math.prod(self.sizes[x] for x in labels)
+
+    def _ordered(self, pair: Sequence[Any]) -> tuple[Any, Any]:
+        return (pair[1], pair[0]) if self.exchanged else (pair[0], pair[1])
+
+
+def _merge_row_sets(lhs: jax.Array, rhs: jax.Array, bounds: jax.Array) -> Sequence[jax.Array]:
+    """Sorts several ragged sets of rows into one, given `bounds [batch, sets, groups + 1]`.
+
+    The gradient of weights that a batch shares needs this. It copies the rows once, where a
+    product per set would write all the weights once per set.
+    """
+    batch, sets, edges = bounds.shape
+    rows = lhs.shape[1]
+    order = jnp.argsort(group_of_rows(bounds, rows // sets).reshape(batch, rows))
+    lhs, rhs = (jnp.take_along_axis(x, order[: len(x), :, None], axis=1) for x in (lhs, rhs))
+    return lhs, rhs, group_bounds(jnp.diff(bounds).sum(1), rows, edges - 1)

@@ -1,0 +1,40 @@
+"""What a caller asks of a product besides its operands."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from jaxgemm._core.config import Config
+from jaxgemm._core.problem import Precision
+from jaxgemm._planning.planner import Backend
+
+# Part of jit's cache key, so a jitted function notices a change.
+INTERPRETING = jax.make_user_context(False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    out_dtype: np.dtype
+    precision: Precision
+    backend: Backend | None
+    config: Config | None
+    interpret: bool
+
+
+@contextlib.contextmanager
+def interpret() -> Iterator[None]:
+    """Makes the CPU stand in for an H100, running the Pallas kernels in their interpreter.
+
+    Products are planned as for an H100, and a data race in a kernel raises. It is meant for
+    tests at small sizes, and needs JAX 0.11 or later. Code compiled for a GPU is not affected.
+
+    >>> x = jnp.ones((8, 64), jnp.bfloat16)
+    >>> with jaxgemm.interpret():
+    ...     float(jaxgemm.matmul(x, x, trans_b=True, backend="hopper")[0, 0])
+    64.0
+    """
+    with INTERPRETING(True):
+        yield

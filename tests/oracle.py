@@ -1,0 +1,69 @@
+"""NumPy float64 references, and a comparison that bounds every element's error."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+WEIGHT_GRADIENT = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
+
+
+def normal(seed, *shape, dtype=BF16):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def group_rows(sizes, rows, groups, offset=0):
+    """The slice of rows of each local group."""
+    edges = [0]
+    for size in np.asarray(sizes).tolist():
+        edges.append(min(edges[-1] + max(size, 0), rows))
+    listed = range(len(edges) - 1)
+    return [slice(edges[g], edges[g + 1]) if g in listed else slice(0, 0) for g in range(offset, offset + groups)]
+
+
+def ragged_m(sizes, offset=0):
+    def reference(x, w):
+        out = np.zeros((len(x), w.shape[2]))
+        for matrix, rows in zip(w, group_rows(sizes, len(x), len(w), offset), strict=True):
+            out[rows] = x[rows] @ matrix
+        return out
+
+    return reference
+
+
+def ragged_k(sizes, groups=None, offset=0):
+    def reference(x, y):
+        slices = group_rows(sizes, len(x), len(sizes) if groups is None else groups, offset)
+        return np.array([x[rows].T @ y[rows] for rows in slices]).reshape(len(slices), x.shape[1], y.shape[1])
+
+    return reference
+
+
+def assert_product(got, reference, lhs, rhs, operand_error=0.0):
+    """Allows one rounding of the result, and float32 error in sums of the terms' magnitudes."""
+    lhs, rhs = np.asarray(lhs).astype(np.float64), np.asarray(rhs).astype(np.float64)
+    want, magnitude = reference(lhs, rhs), reference(np.abs(lhs), np.abs(rhs))
+    assert got.shape == want.shape
+    info = jnp.finfo(got.dtype)
+    rounding = float(info.eps) / 2 * np.abs(want) + float(info.smallest_subnormal) * (magnitude > 0)
+    error = np.abs(np.asarray(got).astype(np.float64) - want)
+    wrong = ~(error <= rounding + (2.0**-18 + operand_error) * magnitude)
+    assert not wrong.any(), f"{wrong.sum()} wrong, first at {np.argwhere(wrong)[0]}, largest error {error.max()}"
+
+
+def value_and_grads(f, x, w, cotangent, *more):
+    """`f(x, w, *more)` and its gradients, under jit with every argument traced."""
+
+    @jax.jit
+    def run(x, w, cotangent, *more):
+        out, pull = jax.vjp(lambda x, w: f(x, w, *more), x, w)
+        return out, *pull(cotangent)
+
+    return run(x, w, cotangent, *more)
+
+
+def assert_ragged(results, x, w, cotangent, sizes, offset=0, operand_error=0.0):
+    out, dx, dw = results
+    assert_product(out, ragged_m(sizes, offset), x, w)
+    assert_product(dx, ragged_m(sizes, offset), cotangent, np.swapaxes(w, 1, 2), operand_error)
+    assert_product(dw, ragged_k(sizes, len(w), offset), x, cotangent, operand_error)

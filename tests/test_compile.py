@@ -1,0 +1,126 @@
+"""Lowering and compiling find what the interpreter cannot: hardware limits, spills and stalls."""
+
+import functools
+import importlib.util
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jaxgemm
+from jaxgemm._core.device import H100
+from jaxgemm._planning.candidates import candidates
+from tests import absent_gpu
+from tests.conftest import has_hopper
+from tests.oracle import BF16, F16, F32, WEIGHT_GRADIENT
+
+needs_compiler = pytest.mark.skipif(
+    importlib.util.find_spec("jax_cuda13_plugin") is None or has_hopper(),
+    reason="needs the `compile` extra, and a process that has not compiled these kernels for a real GPU",
+)
+SIZES = jax.ShapeDtypeStruct((16,), np.int32)
+
+
+def bf16(*shape):
+    return jax.ShapeDtypeStruct(shape, BF16)
+
+
+def weight_gradient(x, y, sizes, **options):
+    return jaxgemm.ragged_dot_general(x, y, sizes, WEIGHT_GRADIENT, **options)
+
+
+def with_gradients(x, w, sizes, ct):
+    out, pull = jax.vjp(lambda x, w: jaxgemm.ragged_dot(x, w, sizes, preferred_element_type=ct.dtype), x, w)
+    return out, pull(ct)
+
+
+PRODUCTS = {
+    "dense": (jaxgemm.matmul, bf16(4096, 512), bf16(512, 4096)),
+    "ragged_m": (jaxgemm.ragged_dot, bf16(16384, 512), bf16(16, 512, 1024), SIZES),
+    "ragged_k": (weight_gradient, bf16(4096, 1024), bf16(4096, 1024), SIZES),
+}
+# The variants that press hardest on registers, tried with the largest tiles only.
+HEAVY = {
+    "unaligned": (functools.partial(jaxgemm.matmul, trans_a=True, trans_b=True), bf16(511, 4097), bf16(4099, 511)),
+    "ragged_m f32": (functools.partial(jaxgemm.ragged_dot, preferred_element_type=F32), *PRODUCTS["ragged_m"][1:]),
+    "ragged_m unaligned": (jaxgemm.ragged_dot, bf16(16384, 512), bf16(16, 512, 1023), SIZES),
+    "ragged_k f32": (functools.partial(weight_gradient, preferred_element_type=F32), *PRODUCTS["ragged_k"][1:]),
+}
+
+
+def every_candidate():
+    for name, (f, *args) in (PRODUCTS | HEAVY).items():
+        for config in candidates(jaxgemm.explain(f, *args, device="h100")[0].problem, H100):
+            if name in PRODUCTS or (config.cluster_size > 1 and config.swap) or config.cluster_m > 1:
+                yield pytest.param(functools.partial(f, config=config), args, id=f"{name} {config.name}")
+
+
+def compile_to_sass(f, args, directory, monkeypatch):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(directory))
+    absent_gpu.compile(f, *args)
+    return ["".join(path.read_text() for path in directory.glob(pattern)) for pattern in ("*.ptxas", "*.sass*")]
+
+
+@needs_compiler
+@pytest.mark.parametrize("f, args", list(every_candidate()))
+def test_no_spills_and_no_serialised_wgmma(f, args, tmp_path, monkeypatch):
+    log, sass = compile_to_sass(f, args, tmp_path, monkeypatch)
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
+    assert "serialized" not in log
+    assert "HGMMA" in sass and "UTMALDG" in sass
+
+
+@needs_compiler
+def test_those_checks_notice_an_oversized_tile(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxgemm._backends.hopper.limits._MAX_ACCUMULATOR", 256 * 128)
+    f = functools.partial(jaxgemm.matmul, config=jaxgemm.Config(256, 256, stages=3))
+    log, _ = compile_to_sass(f, PRODUCTS["dense"][1:], tmp_path, monkeypatch)
+    assert set(re.findall(r"(\d+) bytes spill", log)) != {"0"}
+    assert "serialized" in log
+
+
+@needs_compiler
+def test_aligned_products_make_no_copies():
+    compiled = absent_gpu.compile(with_gradients, bf16(32768, 704), bf16(16, 704, 360), SIZES, bf16(32768, 360))
+    assert compiled.as_text().count('custom_call_target="mosaic_gpu') == 3
+    assert compiled.memory_analysis().temp_size_in_bytes < 1 << 20
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("m, k, n", [(65536, 2048, 1536), (8, 2048, 1536), (1, 1, 1), (100, 72, 43)])
+@pytest.mark.parametrize("dtype, out_dtype", [(BF16, BF16), (F16, F32)])
+def test_ragged_lowers_with_its_gradients(m, k, n, dtype, out_dtype):
+    x, w = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((m, k), (16, k, n)))
+    text = absent_gpu.lower(with_gradients, x, w, SIZES, jax.ShapeDtypeStruct((m, n), out_dtype)).as_text()
+    assert text.count("@mosaic_gpu") == 3
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "m, n, k", [(4096, 4096, 4096), (5, 40, 24), (16, 14336, 4096), (256, 256, 65536), (4097,) * 3]
+)
+@pytest.mark.parametrize("trans", [False, True])
+def test_dense_lowers(m, n, k, trans):
+    f = functools.partial(jaxgemm.matmul, trans_a=trans, trans_b=trans, backend="hopper")
+    a, b = (bf16(*(shape[::-1] if trans else shape)) for shape in ((m, k), (k, n)))
+    assert "@mosaic_gpu" in absent_gpu.lower(f, a, b).as_text()
+
+
+@pytest.mark.quick
+def test_one_export_serves_every_platform():
+    f = jax.jit(jaxgemm.ragged_dot)
+    x, w, sizes = np.ones((8, 8), BF16), np.ones((2, 8, 8), BF16), np.int32([3, 4])
+    with jax.default_device(jax.devices("cpu")[0]):
+        exported = jax.export.export(f, platforms=["cpu", "rocm", "tpu"])(x, w, sizes)
+        np.testing.assert_array_equal(exported.call(x, w, sizes), f(x, w, sizes))
+
+
+def test_equal_layers_lower_one_kernel():
+    def layers(x, w, sizes):
+        for _ in range(6):
+            x = jaxgemm.ragged_dot(x, w, sizes)
+        return x
+
+    text = absent_gpu.lower(layers, bf16(256, 64), bf16(16, 64, 64), SIZES).as_text()
+    assert len(set(re.findall(r'kernel_hash = "(?:[^"\\]|\\.)*"', text))) == 1

@@ -1,0 +1,60 @@
+"""Arrays past 2^31 elements, and sizes that only a real GPU finishes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgemm
+from tests import oracle
+from tests.oracle import BF16, assert_product, assert_ragged, normal, value_and_grads
+
+pytestmark = pytest.mark.large
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def ending_in(tail, length):
+    """Ones, except at the end, so that an offset which wraps reads the wrong values."""
+    return jnp.pad(tail, [(length - len(tail), 0)] + [(0, 0)] * (tail.ndim - 1), constant_values=1)
+
+
+def ragged(backend, x, w, ct, sizes):
+    return value_and_grads(functools.partial(jaxgemm.ragged_dot, backend=backend), x, w, ct, np.int32(sizes))
+
+
+def test_weight_offset(backend):
+    x, w, ct = normal(0, 8, 4096), normal(1, 1, 4096, 2048), normal(2, 8, 2048)
+    out, dx, dw = ragged(backend, x, ending_in(w, 512), ct, [0] * 511 + [8])
+    assert_ragged((out, dx, dw[511:]), x, w, ct, [8])
+    assert not jax.jit(lambda dw: dw[:511].any())(dw)
+
+
+@pytest.mark.parametrize("m, k, n", [(524416, 4096, 128), (131200, 64, 16384)], ids=["rows", "output"])
+def test_row_offset(backend, m, k, n):
+    x, w, ct = normal(0, 100, k), normal(1, 2, k, n), normal(2, 100, n)
+    out, dx, dw = ragged(backend, ending_in(x, m), w, ending_in(ct, m), [m - 100, 100])
+    assert_ragged((out[-100:], dx[-100:], dw[1:]), x, w[1:], ct, [100])
+
+
+def test_unaligned_output_offset(hopper):
+    a, b = normal(0, 100, 64), normal(1, 64, 16385)
+    assert_product(jaxgemm.matmul(ending_in(a, 131200), b, backend=hopper)[-100:], np.matmul, a, b)
+
+
+@pytest.mark.parametrize("m, groups, k, n", [(64, 8, 2816, 704), (6000, 4096, 256, 32), (20000, 24, 512, 1160)])
+def test_model_widths_and_many_groups(backend, m, groups, k, n):
+    sizes = np.random.default_rng(0).multinomial(m - 9, np.random.default_rng(1).dirichlet(np.full(groups, 0.3)))
+    x, w, ct = normal(0, m, k), normal(1, groups, k, n), normal(2, m, n)
+    first = ragged(backend, x, w, ct, sizes)
+    assert_ragged(first, x, w, ct, sizes)
+    assert all(map(jnp.array_equal, first, ragged(backend, x, w, ct, sizes)))
+
+
+def test_twenty_runs_give_the_same_bits(hopper):
+    x, w, sizes = normal(0, 30000, 256), normal(1, 9, 256, 512), np.random.default_rng(0).integers(0, 6000, 9)
+    x, w = jnp.asarray(x), jnp.asarray(w)
+    first, *others = (jaxgemm.ragged_dot(x, w, sizes, backend=hopper) for _ in range(20))
+    assert_product(first, oracle.ragged_m(sizes), x, w)
+    assert all(jnp.array_equal(first, other) for other in others)
