@@ -2,6 +2,7 @@ import contextlib
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several workers share one GPU.
+os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # Compiling for an absent GPU needs no cuDNN.
 
 import jax
 import pytest

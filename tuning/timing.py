@@ -1,16 +1,22 @@
-"""Times a call by the kernels that it launches, whichever framework launches them."""
+"""Times calls the same way whichever framework makes them."""
 
 import statistics
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Sequence
 
-from jax.experimental.mosaic.gpu import profiler
+import jax
+import jax.numpy as jnp
+
+# A call waits for its results.
+Call = Callable[[], object]
 
 
-def kernel_times(call: Callable[[], object]) -> list[tuple[str, float]]:
-    """The name and microseconds of each kernel of one warm `call`, which must wait for its result."""
+def kernel_times(call: Call) -> list[tuple[str, float]]:
+    """The name and microseconds of each GPU kernel that a call launches."""
+    from jax.experimental.mosaic.gpu import profiler
+
     # `profiler.Cupti` wraps the same two functions, but only accepts JAX computations.
     cupti = profiler.mosaic_gpu_lib._mosaic_gpu_ext  # type: ignore[union-attr]
-    call()
     cupti._cupti_init()
     try:
         call()
@@ -19,7 +25,27 @@ def kernel_times(call: Callable[[], object]) -> list[tuple[str, float]]:
     return [(name, 1e3 * ms) for name, ms in timings]
 
 
-def median_times(calls: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
-    """Each call's median summed kernel time. Calls take turns, so that all meet the same clocks."""
-    rounds = [{name: sum(t for _, t in kernel_times(call)) for name, call in calls.items()} for _ in range(repeats)]
-    return {name: statistics.median(times[name] for times in rounds) for name in calls}
+def microseconds(call: Call) -> float:
+    """One warm call's summed kernel time on an NVIDIA GPU, and elsewhere its wall-clock time."""
+    call()
+    if "NVIDIA" in jax.devices()[0].device_kind:
+        return sum(duration for _, duration in kernel_times(call))
+    start = time.perf_counter()
+    call()
+    return 1e6 * (time.perf_counter() - start)
+
+
+def median_times(calls: Sequence[Call], repeats: int) -> list[float]:
+    """Calls take turns, each from a rested device, so that none inherits another's heat."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(repeats):
+        for call, own in zip(calls, times, strict=True):
+            own.append(microseconds(call))
+            time.sleep(min(4e-6 * own[-1], 0.05))
+    return [statistics.median(own) for own in times]
+
+
+def copy_bandwidth(size: int) -> float:
+    """Bytes read and written per second by an elementwise kernel on `size` bytes."""
+    x = jnp.arange(size // 4, dtype=jnp.int32)
+    return 2e6 * size / median_times([lambda: jnp.negative(x).block_until_ready()], 5)[0]

@@ -33,6 +33,8 @@ def dot(
     # Asked for a narrow result, XLA may round the operands to it, and on a CPU even the sums.
     if device.is_cpu or not lhs.dtype == rhs.dtype == out_dtype:
         dtype = _sum_dtype(dtype)
+    if device.is_cpu:  # It has no product of narrow floats with a wider result, in some layouts.
+        lhs, rhs = (x.astype(_sum_dtype(x.dtype)) for x in (lhs, rhs))
     out = lax.dot_general(lhs, rhs, dimensions, precision, preferred_element_type=dtype)
     return (out.real if dtype.kind == "c" != out_dtype.kind else out).astype(out_dtype)
 

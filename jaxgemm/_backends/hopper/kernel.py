@@ -45,7 +45,7 @@ class _Block:
     partial: Ref = None  # The same for a partial step, which takes more copies.
 
     def produce(self) -> None:
-        plgpu.set_max_registers(40, action="decrease")
+        plgpu.set_max_registers(self.geometry.producer_registers, action="decrease")
         stages = self.geometry.config.stages
 
         def load_tile(turn: Int, tile: Tile, first_step: Int) -> None:
@@ -76,7 +76,7 @@ class _Block:
         pl.loop(0, jnp.minimum(steps, stages))(lambda slot: plgpu.barrier_wait(self.empty.at[slot]))
 
     def consume(self, consumer: Int) -> None:
-        plgpu.set_max_registers(232, action="increase")
+        plgpu.set_max_registers(self.geometry.consumer_registers, action="increase")
         g = self.geometry
         a_start = 0 if g.config.pingpong else consumer * g.acc_shape[0]
 

@@ -60,6 +60,15 @@ class Geometry:
         return self.a_extent // self.sharers, self.b_extent
 
     @property
+    def consumer_registers(self) -> int:
+        """Per thread. The three warpgroups share 504."""
+        return 232 if math.prod(self.acc_shape) > 128 * 128 else 216
+
+    @property
+    def producer_registers(self) -> int:
+        return 504 - CONSUMERS * self.consumer_registers
+
+    @property
     def store_dtype(self) -> np.dtype:
         return _F32 if self.config.split_k > 1 else self.problem.out_dtype
 
