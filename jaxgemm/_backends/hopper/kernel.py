@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import mosaic
 from jaxgemm._backends.hopper.limits import CONSUMERS, Geometry, operand_dtype
-from jaxgemm._backends.hopper.mosaic import Ref
+from jaxgemm._backends.hopper.mosaic import Ref, when
 from jaxgemm._backends.hopper.operand import PARTIAL_PIECES, Operand
 from jaxgemm._backends.hopper.output import Epilogue, Output
 from jaxgemm._backends.hopper.queue import FirstCome, RoundRobin
@@ -53,10 +53,10 @@ class _Block:
 
             def load_step(i: Int) -> None:
                 slot, k = rem(first_step + i, stages), tile.k_start + i * BLOCK_K
-                pl.when(first_step + i >= stages)(lambda: plgpu.barrier_wait(self.empty.at[slot]))
+                when(first_step + i >= stages)(lambda: plgpu.barrier_wait(self.empty.at[slot]))
 
                 def whole(barrier: Ref) -> None:
-                    self._by_height(tile, functools.partial(self.lhs.load, slot, barrier, tile.lhs, tile.row, k))
+                    _by_height(tile, self.geometry.load_heights, functools.partial(self.lhs.load, slot, barrier, tile.lhs, tile.row, k))
                     self.rhs.load(slot, barrier, tile.rhs, tile.col, k, self.geometry.config.block_n)
 
                 def partial(barrier: Ref) -> None:
@@ -67,7 +67,7 @@ class _Block:
 
             @pl.loop(0, jnp.maximum(steps, 1))
             def _(i: Int) -> None:
-                pl.when(steps > 0)(lambda: load_step(i))
+                when(steps > 0)(lambda: load_step(i))
                 self.queue.advance(turn, i, steps)
 
         turns, steps = self._for_each_tile(load_tile, self.queue.next_for_producer)
@@ -84,16 +84,16 @@ class _Block:
             def accumulate(acc: Ref) -> jax.Array:
                 multiply = functools.partial(self._multiply, acc, turn, tile, first_step, a_start)
                 if g.config.swap:
-                    self._by_height(tile, multiply)
+                    _by_height(tile, g.config.heights, multiply)
                 else:
                     multiply(g.b_extent)
                 return acc[...]
 
-            @pl.when(rem(turn, CONSUMERS) == consumer if g.config.pingpong else True)
+            @when(rem(turn, CONSUMERS) == consumer if g.config.pingpong else True)
             def _() -> None:
                 acc = pl.run_scoped(accumulate, plgpu.ACC(g.acc_shape, jnp.float32))
                 steps = cdiv(tile.k_size, BLOCK_K)
-                pl.when(self._lag and steps > 0)(lambda: self._release(first_step + steps - 1))
+                when(steps > 0 if self._lag else False)(lambda: self._release(first_step + steps - 1))
                 self.out.store(acc, tile, consumer, a_start, self.epilogue)
 
         self._for_each_tile(compute_tile, self.queue.next_for_consumer)
@@ -114,7 +114,9 @@ class _Block:
                 b.view(slot, 0, width, k_last=False),
             )
             plgpu.wgmma_wait(self._lag)
-            pl.when(i > 0 if self._lag else True)(lambda: self._release(first_step + i - self._lag))
+            # `i > 0`, in a form that LLVM does not peel into a second copy of the loop, which compiles slowly.
+            is_later = i > jnp.minimum(tile.row, 0) if self._lag else True
+            when(is_later)(lambda: self._release(first_step + i - self._lag))
 
         plgpu.wgmma_wait(0)
 
@@ -143,18 +145,10 @@ class _Block:
         index = slot + rem(turn, CONSUMERS) * config.stages if config.pingpong else slot
         if self.schedule.masks_k:
             is_whole = (i + 1) * BLOCK_K <= tile.k_size
-            pl.when(is_whole)(lambda: whole(self.full.at[index]))
-            pl.when(~is_whole)(lambda: partial(self.partial.at[index]))
+            when(is_whole)(lambda: whole(self.full.at[index]))
+            when(~is_whole)(lambda: partial(self.partial.at[index]))
         else:
             whole(self.full.at[index])
-
-    def _by_height(self, tile: Tile, use: Callable[[int], None]) -> None:
-        """Calls `use` with the tile's height as a constant, as instructions need it."""
-        heights = self.geometry.config.heights
-        if len(heights) == 1:
-            use(heights[0])
-        else:
-            lax.switch(div(tile.rows - 1, heights[0]), [functools.partial(use, height) for height in heights])
 
     def _for_each_tile(
         self, visit: Callable[[Int, Tile, Int], None], next_index: Callable[[Int], Int]
@@ -174,6 +168,14 @@ class _Block:
 
         start = (lax.axis_index("worker"), jnp.int32(0), jnp.int32(0))
         return lax.while_loop(lambda state: state[0] < count, take_turn, start)[1:]
+
+
+def _by_height(tile: Tile, heights: Sequence[int], use: Callable[[int], None]) -> None:
+    """Calls `use` with the first of `heights` that covers the tile, since instructions need constants."""
+    if len(heights) == 1:
+        use(heights[0])
+    else:
+        lax.switch(div(tile.rows - 1, heights[0]), [functools.partial(use, height) for height in heights])
 
 
 def launch(
@@ -209,8 +211,8 @@ def launch(
         own_queue = queue.bind(None if table is None else table.at[COUNTER], queue_scratch)
         block = _Block(schedule, geometry, table, own_queue, *bound, epilogue, *barriers)
         warpgroup = lax.axis_index("warpgroup")
-        pl.when(warpgroup == CONSUMERS)(block.produce)
-        pl.when(warpgroup < CONSUMERS)(lambda: block.consume(warpgroup))
+        when(warpgroup == CONSUMERS)(block.produce)
+        when(warpgroup < CONSUMERS)(lambda: block.consume(warpgroup))
 
     def landed(pieces: int) -> Any:
         copies = pieces * (lhs_ring.stages.count + rhs_ring.stages.count)

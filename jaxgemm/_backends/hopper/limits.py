@@ -60,6 +60,12 @@ class Geometry:
         return self.a_extent // self.sharers, self.b_extent
 
     @property
+    def load_heights(self) -> list[int]:
+        """The row counts that lhs is loaded in. Each needs a TMA descriptor, which is slow to compile."""
+        block_m, step = self.config.block_m, max(self.config.heights[0], 64)
+        return [min(height, block_m) for height in range(step, block_m + step, step)]
+
+    @property
     def consumer_registers(self) -> int:
         """Per thread. The three warpgroups share 504."""
         return 232 if math.prod(self.acc_shape) > 128 * 128 else 216

@@ -1,9 +1,12 @@
 """Everything that reaches below Pallas, or differs between JAX versions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax._src.pallas.mosaic_gpu.core import cluster_ref
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
@@ -33,6 +36,18 @@ class SquareTiling(tuple[int, int]):
 
     def __ne__(self, other: object) -> bool:
         return other != (8, 64) and tuple(self) != other
+
+
+def when(condition: jax.Array | bool) -> Callable[[Callable[[], None]], None]:
+    """`pl.when` without its cast from bool, for each of which Mosaic starts ptxas to ask its version."""
+
+    def run(body: Callable[[], None]) -> None:
+        if isinstance(condition, jax.Array):
+            lax.switch(lax.select(condition, np.int32(1), np.int32(0)), [lambda: None, body])
+        elif condition:
+            body()
+
+    return run
 
 
 def store_transposed(ref: Ref, value: jax.Array) -> None:

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import mosaic
 from jaxgemm._backends.hopper.limits import CONSUMERS, SLAB, Geometry, is_addressable
-from jaxgemm._backends.hopper.mosaic import Ref
+from jaxgemm._backends.hopper.mosaic import Ref, when
 from jaxgemm._backends.hopper.panels import Panels
 from jaxgemm._core.integers import Int
 from jaxgemm._schedules.tile import Tile
@@ -66,7 +66,7 @@ class Output:
         corners = itertools.product(range(0, acc.shape[0], SLAB), range(0, acc.shape[1], g.chunk_width))
         for i, (a, b) in enumerate(corners):
             row, col = (b, a_start + a) if g.config.swap else (a_start + a, b)
-            pl.when(row < tile.rows if self.masks_rows else True)(functools.partial(store_chunk, i, a, b, row, col))
+            when(row < tile.rows if self.masks_rows else True)(functools.partial(store_chunk, i, a, b, row, col))
             plgpu.commit_smem_to_gmem_group()  # Also an empty one, because the waits count groups.
 
     def _drain(self, slot: Int, matrix: Int, row: Int, col: Int, rows: Int) -> None:
@@ -87,11 +87,11 @@ class Output:
 
         def copy_more(done: Int) -> Int:  # A copy's size is fixed, so a group's last rows go by eights and ones.
             is_eight = rows - done >= 8
-            pl.when(is_eight)(lambda: copy(done, 8))
-            pl.when(~is_eight)(lambda: copy(done, 1))
+            when(is_eight)(lambda: copy(done, 8))
+            when(~is_eight)(lambda: copy(done, 1))
             return done + jnp.where(is_eight, 8, 1)
 
-        pl.when(rows >= slots.rows)(functools.partial(copy, 0, slots.rows))
+        when(rows >= slots.rows)(functools.partial(copy, 0, slots.rows))
         lax.while_loop(lambda done: (done < rows) & (rows < slots.rows), copy_more, jnp.int32(0))
 
     def _drain_by_lanes(self, slot: Int, matrix: Int, row: Int, col: Int, rows: Int) -> None:

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import mosaic
 from jaxgemm._backends.hopper.limits import CONSUMERS
-from jaxgemm._backends.hopper.mosaic import Ref
+from jaxgemm._backends.hopper.mosaic import Ref, when
 from jaxgemm._core.integers import Int, rem
 
 _SLOTS = 4
@@ -76,8 +76,8 @@ class FirstCome(RoundRobin):
     def advance(self, turn: Int, step: Int, steps: Int) -> None:
         # Each half takes about as long as the producer waits between steps. Together they would
         # hold up the loads.
-        pl.when(step == jnp.maximum(steps - 3, 0))(lambda: self._draw(turn))
-        pl.when(step == jnp.maximum(steps - 2, 0))(lambda: self._post(turn))
+        when(step == jnp.maximum(steps - 3, 0))(lambda: self._draw(turn))
+        when(step == jnp.maximum(steps - 2, 0))(lambda: self._post(turn))
 
     def next_for_producer(self, turn: Int) -> Int:
         return self.mail[rem(turn, _SLOTS)]
@@ -96,7 +96,7 @@ class FirstCome(RoundRobin):
     def _draw(self, turn: Int) -> None:
         if not self.interpreted:
             is_first = lax.axis_index("cluster") == 0 if self.clustered else True
-            pl.when(is_first)(lambda: mosaic.draw_ticket(self.counter, self.tickets.at[rem(turn, _SLOTS)]))
+            when(is_first)(lambda: mosaic.draw_ticket(self.counter, self.tickets.at[rem(turn, _SLOTS)]))
 
     def _post(self, turn: Int) -> None:
         slot = rem(turn, _SLOTS)
@@ -106,7 +106,7 @@ class FirstCome(RoundRobin):
         else:
             ticket = self.tickets.at[slot]
             index = self.workers + (mosaic.in_first_block(ticket) if self.clustered else ticket)[...]
-        pl.when(turn >= _SLOTS)(lambda: plgpu.barrier_wait(self.taken.at[slot]))
+        when(turn >= _SLOTS)(lambda: plgpu.barrier_wait(self.taken.at[slot]))
         self.mail[slot] = index
         plgpu.barrier_arrive(self.posted.at[slot])
 
