@@ -9,7 +9,7 @@ import pytest
 
 import jaxgemm
 from tests import oracle
-from tests.oracle import BF16, assert_product, assert_ragged, normal, value_and_grads
+from tests.oracle import assert_product, assert_ragged, normal, value_and_grads
 
 pytestmark = pytest.mark.large
 

@@ -38,6 +38,7 @@ def run(backend, x, w, ct, sizes, offset=None, **options):
         pytest.param(97, 61, 43, [30, 1, 59], id="unaligned widths", marks=pytest.mark.quick),
         pytest.param(50, 96, 176, [20, 30], id="tensor-parallel widths"),
         pytest.param(1, 1, 1, [1], id="ones"),
+        pytest.param(1, 64, 72, [0, 1], id="one row"),
         pytest.param(9, 0, 8, [4, 4], id="no K"),
         pytest.param(70, 16, 16, [20, -9, 30], id="negative size"),
         pytest.param(70, 16, 16, [50, 50, 50], id="sizes past the end"),

@@ -30,8 +30,12 @@ def dot(
 ) -> jax.Array:
     """`lax.dot_general`, but the result is rounded only once, however narrow it is."""
     dtype = max(out_dtype, lhs.dtype, rhs.dtype, key=lambda t: (t.kind == "c", t.kind not in "biu", t.itemsize))
-    # Asked for a narrow result, XLA may round the operands to it, and on a CPU even the sums.
-    if device.is_cpu or not lhs.dtype == rhs.dtype == out_dtype:
+    # Asked for a narrow result, XLA may round to it the operands, a vector's products, or on a CPU the sums.
+    has_vector = any(
+        all(size == 1 for axis, size in enumerate(x.shape) if axis not in summed + batch)
+        for x, summed, batch in zip((lhs, rhs), *dimensions, strict=True)
+    )
+    if device.is_cpu or has_vector or not lhs.dtype == rhs.dtype == out_dtype:
         dtype = _sum_dtype(dtype)
     if device.is_cpu:  # It has no product of narrow floats with a wider result, in some layouts.
         lhs, rhs = (x.astype(_sum_dtype(x.dtype)) for x in (lhs, rhs))

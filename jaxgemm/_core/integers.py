@@ -33,9 +33,5 @@ def cdiv(a: Int, b: Int) -> Int:
     return div(a + (b - 1), b)
 
 
-def round_up(a: Int, b: Int) -> Int:
-    return cdiv(a, b) * b
-
-
 def maximum(a: Int, b: Int) -> Int:
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else jnp.maximum(a, b)

@@ -11,9 +11,9 @@ from jaxgemm._schedules import schedule_for
 
 # A cluster shares the larger of its two loads. Sharing the smaller is slower than no cluster.
 _TILES = (
+    Config(256, 128, swap=True, cluster_n=2),
     Config(128, 256, cluster_m=2),
     Config(128, 256),
-    Config(256, 128, swap=True, cluster_n=2),
     Config(128, 192, pingpong=True, cluster_m=2),
     Config(128, 192, pingpong=True),
     Config(192, 128, pingpong=True, swap=True, cluster_n=2),

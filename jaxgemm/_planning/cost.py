@@ -18,26 +18,26 @@ from jaxgemm._schedules.tile import BLOCK_K
 class Rates(NamedTuple):
     """A least-squares fit to timings of the candidate configs on an H100 80GB HBM3."""
 
-    launch: float = 1.92
-    cluster_launch: float = 0.665
-    extra_kernel: float = 1.29
-    table: float = 6.73  # Computing a ragged schedule.
-    step: float = 0.0863  # The least that a K step takes.
-    multiply: float = 0.0208  # Per K step and 1024 accumulator elements.
-    load: float = 0.0047  # Per KiB that one block fetches from the L2 cache.
-    crowded_load: float = 0.00217  # More per KiB, when all blocks fetch.
-    drifting_load: float = 0.00162  # More per KiB, when they are out of step.
-    straddling: float = 2.02  # The surcharge on rows that do not start on cache lines.
-    paired_pingpong: float = 0.0448  # The surcharge on a dense ping-pong step in a cluster.
-    partial_step: float = 0.515  # Per panel.
-    tile: float = 0.0476
-    store: float = 0.0197  # Per chunk of an accumulator.
-    store_wait: float = 0.097  # More per chunk, shared among the store slots.
-    unaligned_store: float = 0.427  # More per chunk, without TMA.
-    memory: float = 0.278  # Per MB to or from HBM.
-    tail: float = 0.062  # Tiles' time lost at the end of a first-come schedule.
-    core_sharpness: float = 4.34  # How closely costs that overlap approach their maximum.
-    memory_sharpness: float = 2.17
+    launch: float = 1.94
+    cluster_launch: float = 0.799
+    extra_kernel: float = 1.31
+    table: float = 6.58  # Computing a ragged schedule.
+    step: float = 0.0869  # The least that a K step takes.
+    multiply: float = 0.0209  # Per K step and 1024 accumulator elements.
+    load: float = 0.00493  # Per KiB that one block fetches from the L2 cache.
+    crowded_load: float = 0.00208  # More per KiB, when all blocks fetch.
+    drifting_load: float = 0.00205  # More per KiB, when they are out of step.
+    straddling: float = 1.95  # The surcharge on rows that do not start on cache lines.
+    paired_pingpong: float = 0.0563  # The surcharge on a dense ping-pong step in a cluster.
+    partial_step: float = 0.582  # Per panel.
+    tile: float = 0.0103
+    store: float = 0.0525  # Per chunk of an accumulator.
+    store_wait: float = 0.0325  # More per chunk, shared among the store slots.
+    unaligned_store: float = 0.321  # More per chunk, without TMA.
+    memory: float = 0.282  # Per MB to or from HBM.
+    tail: float = 0.0149  # Tiles' time lost at the end of a first-come schedule.
+    core_sharpness: float = 3.8  # How closely costs that overlap approach their maximum.
+    memory_sharpness: float = 2.29
 
 
 RATES = Rates()
@@ -54,7 +54,7 @@ def hopper_microseconds(problem: Problem, config: Config, device: Device, rates:
     waves = row_tiles * schedule_for(p, c).col_tiles * c.cluster_size * c.split_k / device.cores
 
     lhs_cost, rhs_cost = (1 + r.straddling * (n % 8 == 0 and n % 64 != 0) for n in p.row_lengths[:2])
-    load_kib = (lhs_cost * height / c.cluster_n + rhs_cost * c.block_n / c.cluster_m) / 8
+    load_kib = (lhs_cost * max(height, g.load_heights[0]) / c.cluster_n + rhs_cost * c.block_n / c.cluster_m) / 8
     load = load_kib * (r.load + min(waves, 1) * (r.crowded_load + (not is_dense) * r.drifting_load))
     step = _overlapped(r.core_sharpness, r.step, r.multiply * height * c.block_n / 1024, load)
     step *= 1 + r.paired_pingpong * (is_dense and c.pingpong and c.cluster_size > 1)
@@ -66,7 +66,7 @@ def hopper_microseconds(problem: Problem, config: Config, device: Device, rates:
 
     chunk = r.store + r.store_wait / g.store_slots + r.unaligned_store * (not is_addressable(p.n, g.store_dtype))
     store = r.tile + g.chunks * chunk * height / c.block_m
-    tile = _overlapped(r.core_sharpness, loop, (loop + store) / 2) if c.pingpong else loop + store
+    tile = (loop + _overlapped(r.core_sharpness, loop, store)) / 2 if c.pingpong else loop + store
     turns = math.ceil(waves) if is_dense or waves <= 1 else waves + r.tail
     busy = _overlapped(r.memory_sharpness, (turns - 1) * tile + loop + store, r.memory * sum(_megabytes(p)))
 

@@ -27,7 +27,9 @@ def group_bounds(sizes: jax.Array, rows: int, groups: int, offset: jax.Array | i
 
     if sizes.size * groups <= _MAX_PAIRS:
         return _sum_where(jnp.arange(listed) < before[:, None], sizes[..., None, :], rows)
-    ends = lax.associative_scan(functools.partial(_saturating_add, rows), sizes.astype(jnp.uint32), axis=-1).astype(jnp.int32)
+    ends = lax.associative_scan(functools.partial(_saturating_add, rows), sizes.astype(jnp.uint32), axis=-1).astype(
+        jnp.int32
+    )
     return jnp.where(before > 0, ends[..., jnp.clip(before - 1, 0, listed - 1)], 0)
 
 

@@ -1,7 +1,6 @@
 """The schedules of the two ragged products.
 
-Both put the groups with the cheapest tiles last, so that the workers finish together. A group's
-tiles stay together, so that its operands are fetched from memory once.
+A group's tiles stay together, so that its operands are fetched from memory once.
 """
 
 import abc
@@ -9,7 +8,7 @@ import abc
 import jax
 import jax.numpy as jnp
 
-from jaxgemm._core.integers import Int, cdiv, div, rem, round_up
+from jaxgemm._core.integers import Int, cdiv, div, rem
 from jaxgemm._schedules.groups import number_tiles, take
 from jaxgemm._schedules.tile import Schedule, Table, Tile
 
@@ -44,7 +43,7 @@ class _Tabulated(Schedule):
 class RaggedM(_Tabulated):
     """Each row tile lies in one segment: a group, or the dead rows before or after all groups.
 
-    With `row_step`, a segment's tiles are of equal height and no higher than needed. Dead rows
+    With `row_step`, a segment's tiles are about equally high, and no higher than needed. Dead rows
     get tiles with no K, which come last.
     """
 
@@ -65,19 +64,22 @@ class RaggedM(_Tabulated):
         position = rem(jnp.arange(starts.size, dtype=jnp.int32), per_batch)
         live = jnp.int32((position > 0) & (position <= p.groups))
         counts = cdiv(ends - starts, config.block_m)
-        heights = round_up(cdiv(ends - starts, jnp.maximum(counts, 1)), config.heights[0])
-        first, owners = number_tiles(counts, live * jnp.minimum(ends - starts, config.block_m), self.row_tiles)
+        first, owners = number_tiles(counts, live, self.row_tiles)
 
         segment = take(owners, div(index, self.col_tiles))
-        batch, height = div(segment, per_batch), take(heights, segment)
-        tile_row, col = self._raster(index - take(first, segment) * self.col_tiles, take(counts, segment))
-        row = take(starts, segment) + tile_row * height
+        start, end, count = (take(x, segment) for x in (starts, ends, counts))
+        tile_row, col = self._raster(index - take(first, segment) * self.col_tiles, count)
+        # The segment's steps of rows are shared out evenly. Its first tiles take the odd ones.
+        step = config.heights[0]
+        each, odd = (f(cdiv(end - start, step), jnp.maximum(count, 1)) for f in (div, rem))
+        row = start + step * (tile_row * each + jnp.minimum(tile_row, odd))
+        batch, height = div(segment, per_batch), step * (each + (tile_row < odd))
         tiles = Tile(
             lhs=0 if p.shared_lhs else batch,
             rhs=jnp.clip(rem(segment, per_batch) - 1, 0, p.groups - 1) + (0 if p.shared_rhs else batch * p.groups),
             out=batch,
             row=row,
-            rows=jnp.minimum(take(ends, segment) - row, height),
+            rows=jnp.minimum(end - row, height),
             col=col,
             k_start=0,
             k_size=take(live, segment) * p.k,
@@ -86,7 +88,10 @@ class RaggedM(_Tabulated):
 
 
 class RaggedK(_Tabulated):
-    """One output matrix per group, summed over that group's rows."""
+    """One output matrix per group, summed over that group's rows.
+
+    The largest groups come first, so that the workers finish together.
+    """
 
     masks_k = True
 

@@ -56,7 +56,11 @@ class _Block:
                 when(first_step + i >= stages)(lambda: plgpu.barrier_wait(self.empty.at[slot]))
 
                 def whole(barrier: Ref) -> None:
-                    _by_height(tile, self.geometry.load_heights, functools.partial(self.lhs.load, slot, barrier, tile.lhs, tile.row, k))
+                    _by_height(
+                        tile,
+                        self.geometry.load_heights,
+                        functools.partial(self.lhs.load, slot, barrier, tile.lhs, tile.row, k),
+                    )
                     self.rhs.load(slot, barrier, tile.rhs, tile.col, k, self.geometry.config.block_n)
 
                 def partial(barrier: Ref) -> None:

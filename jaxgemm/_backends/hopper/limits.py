@@ -67,8 +67,8 @@ class Geometry:
 
     @property
     def consumer_registers(self) -> int:
-        """Per thread. The three warpgroups share 504."""
-        return 232 if math.prod(self.acc_shape) > 128 * 128 else 216
+        """Per thread, of 504 for the three warpgroups. A producer of partial steps needs more than 40."""
+        return 224 if self.problem.structure == "ragged_k" else 232
 
     @property
     def producer_registers(self) -> int:

@@ -11,7 +11,6 @@ from jaxgemm._backends.hopper import kernel, rescale
 from jaxgemm._backends.hopper.limits import PANEL_BYTES, is_addressable, operand_dtype
 from jaxgemm._backends.hopper.output import Epilogue
 from jaxgemm._core.config import Config
-from jaxgemm._core.integers import round_up
 from jaxgemm._core.problem import Problem
 from jaxgemm._schedules import schedule_for
 from jaxgemm._schedules.groups import group_of_rows
@@ -45,8 +44,8 @@ def run(
         schedule = schedule_for(problem, config)
         out = kernel.launch(
             schedule,
-            _as_stack(lhs, dtype),
-            _as_stack(rhs, dtype),
+            _as_stack(problem, lhs),
+            _as_stack(problem, rhs),
             schedule.table(bounds),
             cores=cores,
             epilogue=None if split else epilogue,
@@ -67,11 +66,13 @@ def _finish(problem: Problem, sums: jax.Array, bounds: jax.Array | None, epilogu
     return sums.astype(problem.out_dtype)
 
 
-def _as_stack(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """Flattens to 3 axes, and pads with zeros any rows that TMA cannot address."""
-    x = x.reshape(-1, *x.shape[-2:]).astype(dtype)
-    width = x.shape[-1]
-    if is_addressable(width, dtype):
-        return x
-    # The copy is made anyway, so let it align the rows to whole cache lines.
-    return jnp.pad(x, ((0, 0), (0, 0), (0, round_up(width, PANEL_BYTES // dtype.itemsize) - width)))
+def _as_stack(problem: Problem, x: jax.Array) -> jax.Array:
+    """Flattens to 3 axes, and pads with zeros what TMA cannot address."""
+    x = x.reshape(-1, *x.shape[-2:]).astype(operand_dtype(problem))
+    _, rows, width = x.shape
+    # Mosaic drops an axis of length 1 from a one-row copy, and so would read that row for the
+    # pieces of a partial step that lie past the end.
+    more_rows = int(rows == 1 and problem.structure == "ragged_k")
+    # A copy that is made anyway may as well align the rows to whole cache lines.
+    more_columns = 0 if is_addressable(width, x.dtype) else -width % (PANEL_BYTES // x.dtype.itemsize)
+    return jnp.pad(x, ((0, 0), (0, more_rows), (0, more_columns)))
