@@ -11,8 +11,9 @@ import functools
 import importlib.util
 import pathlib
 import pydoc_data.topics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -131,14 +132,13 @@ def train(name: str, size: Size, text: np.ndarray) -> tuple[np.ndarray, float]:
     return np.array(jax.device_get(history)), (size.steps - 1) * size.batch * size.context / seconds
 
 
-def main() -> None:
-    size = CPU_SIZE if jax.default_backend() == "cpu" else GPU_SIZE
+def main(argv: Sequence[str], size: Size) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     default_file = pathlib.Path(pydoc_data.topics.__file__)
     parser.add_argument("file", nargs="?", type=pathlib.Path, default=default_file, help="default: Python's help text")
     parser.add_argument("--steps", type=int, default=size.steps)
     parser.add_argument("--against", nargs="*", choices=["lax", "tokamax"], default=["lax"], help="default: lax")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     try:
         text = np.frombuffer(args.file.read_bytes(), np.uint8)
     except OSError as error:
@@ -160,4 +160,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:], CPU_SIZE if jax.default_backend() == "cpu" else GPU_SIZE)

@@ -12,12 +12,11 @@ import jaxgemm
 from jaxgemm._core.device import H100
 from jaxgemm._planning.candidates import candidates
 from tests import absent_gpu
-from tests.conftest import has_hopper
 from tests.oracle import BF16, F16, F32, WEIGHT_GRADIENT
 
 needs_compiler = pytest.mark.skipif(
-    importlib.util.find_spec("jax_cuda13_plugin") is None or has_hopper(),
-    reason="needs the `compile` extra, and a process that has not compiled these kernels for a real GPU",
+    importlib.util.find_spec("jax_cuda13_plugin") is None or jax.default_backend() != "cpu",
+    reason="needs the `compile` extra, and no real GPU: a process compiles each kernel once, for one architecture",
 )
 SIZES = jax.ShapeDtypeStruct((16,), np.int32)
 

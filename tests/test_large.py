@@ -11,7 +11,7 @@ import jaxgemm
 from tests import oracle
 from tests.oracle import assert_product, assert_ragged, normal, value_and_grads
 
-pytestmark = pytest.mark.large
+pytestmark = [pytest.mark.large, pytest.mark.xdist_group("large")]  # One at a time, to fit in memory.
 
 
 @functools.partial(jax.jit, static_argnums=1)

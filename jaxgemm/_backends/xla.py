@@ -17,7 +17,7 @@ from jax import lax
 
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
-from jaxgemm._core.integers import cdiv
+from jaxgemm._core.integers import Int, cdiv
 from jaxgemm._core.problem import Precision, Problem
 from jaxgemm._schedules.ragged import RaggedM
 from jaxgemm._schedules.tile import Tile
@@ -105,6 +105,7 @@ def _fold_tiles(
     all_tiles = schedule.tile(table, slice(None))
     live = jnp.sum((jnp.arange(capacity) < schedule.count(table)) & (all_tiles.k_size > 0), dtype=jnp.int32)
 
+    batches: Int
     if device.is_cpu:  # A loop is cheap here, and can stop after the last live tile.
         size, batches = 1, live
     else:  # The host would have to wait for a trip count that is computed on the device.
@@ -118,4 +119,4 @@ def _fold_tiles(
         offsets = jnp.arange(height, dtype=jnp.int32)
         return visit(state, tiles, jnp.where(offsets < tiles.rows[:, None], tiles.row[:, None] + offsets, p.m))
 
-    return lax.fori_loop(np.int32(0), batches if device.is_cpu else np.int32(batches), visit_batch, state)
+    return lax.fori_loop(np.int32(0), jnp.int32(batches), visit_batch, state)

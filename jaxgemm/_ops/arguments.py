@@ -51,7 +51,7 @@ def resolve_options(static: tuple[Any, ...], lhs: jax.Array, rhs: jax.Array) -> 
     return Options(dot.out_avals[0].dtype, _simplest(meaning), backend, config, INTERPRETING.value)
 
 
-def _simplest(precision: Precision | None) -> Precision:
+def _simplest(precision: Any) -> Precision:
     if isinstance(precision, tuple) and precision[0] == precision[1]:
         return precision[0]
     return lax.Precision.DEFAULT if precision in (None, lax.DotAlgorithmPreset.DEFAULT) else precision

@@ -163,7 +163,7 @@ class _Block:
         zero = 0 * lax.axis_index("worker")
         rank_m, rank_n = (lax.axis_index("cluster") if n > 1 else zero for n in (config.cluster_m, config.cluster_n))
 
-        def take_turn(state: Sequence[Int]) -> Sequence[Int]:
+        def take_turn(state: tuple[Int, Int, Int]) -> tuple[Int, Int, Int]:
             index, turn, first_step = state
             tile = self.schedule.tile(self.table, index)
             tile = tile._replace(row=tile.row + rank_m * config.block_m, col=tile.col + rank_n * config.block_n)

@@ -71,7 +71,7 @@ def store_masked(out: Ref, value: jax.Array, matrix: Int, row: Int, col: Int, ro
             return arith.cmpi(arith.CmpIPredicate.slt, arith.index_cast(limit.type, index), limit)
 
         @value.foreach
-        def _(element: ir.Value, at: tuple[ir.Value, ir.Value]) -> None:
+        def store_element(element: ir.Value, at: tuple[ir.Value, ir.Value]) -> None:
             with mgpu.when(arith.andi(below(at[0], rows), below(at[1], cols))):
                 memref.store(element, out, [matrix, arith.addi(row, at[0]), arith.addi(col, at[1])])
 

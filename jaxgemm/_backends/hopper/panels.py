@@ -40,9 +40,9 @@ class Panels:
         shape = (self.slots, self.rows, self.cols)
         if self.interpreted:
             return plgpu.SMEM(shape, self.dtype)
-        swizzle = plgpu.SwizzleTransform(PANEL_BYTES)
+        swizzle = plgpu.SwizzleTransform(PANEL_BYTES)  # type: ignore[abstract]
         tiling = (8 if self.count == 1 else self.rows, self.width)
-        tiled = plgpu.TilingTransform(SquareTiling(tiling) if tiling == (64, 64) else tiling)
+        tiled = plgpu.TilingTransform(SquareTiling(tiling) if tiling == (64, 64) else tiling)  # type: ignore[abstract]
         return RefUnion(
             plgpu.SMEM((self.slots * self.count, self.rows, self.width), self.dtype, transforms=(swizzle,)),
             plgpu.SMEM(shape, self.dtype, transforms=(tiled, swizzle)),
