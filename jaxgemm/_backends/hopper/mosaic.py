@@ -23,7 +23,7 @@ Ref = Any
 RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # type: ignore[attr-defined]
 
 # Each warp holds a row, and each lane one element in 32, so that a warp's stores are contiguous.
-ROW_PER_WARP = plgpu.Layout.TILED(plgpu.Tiling(((4, 32), (1,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+_ROW_PER_WARP = plgpu.Layout.TILED(plgpu.Tiling(((4, 32), (1,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
 
 
 class SquareTiling(tuple[int, int]):
@@ -58,11 +58,13 @@ def store_transposed(ref: Ref, value: jax.Array) -> None:
     ref.transpose((1, 0))[...] = value
 
 
-def store_masked(out: Ref, value: jax.Array, matrix: Int, row: Int, col: Int, rows: Int, cols: Int) -> None:
-    """Writes `value[:rows, :cols]` to `out[matrix, row:, col:]`. Pallas has no masked store."""
+def copy_masked(source: Ref, out: Ref, matrix: Int, row: Int, col: Int, rows: Int, cols: Int) -> None:
+    """Writes `source[:rows, :cols]` to `out[matrix, row:, col:]`. Pallas has no masked store."""
+    whole: Any = [()] if jax.__version_info__ < (0, 11) else []  # Required at first, and gone in 0.12.
+    value = plgpu.load(source, *whole, layout=_ROW_PER_WARP, optimized=False)
     scalar = plgpu.Layout.WG_SPLAT(())
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), ROW_PER_WARP, *[scalar] * 5))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _ROW_PER_WARP, *[scalar] * 5))
     def store(_: Any, out: ir.Value, value: Any, *scalars: Any) -> None:
         matrix, row, col, rows, cols = (x.registers.flat[0] for x in scalars)
         matrix, row, col = (arith.index_castui(ir.IndexType.get(), x) for x in (matrix, row, col))

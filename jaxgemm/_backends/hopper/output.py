@@ -104,5 +104,4 @@ class Output:
             for i in range(slots.count):
                 down, right = j * height, i * slots.width
                 piece = slots.panel(slot, i, pl.ds(down, height))
-                value = plgpu.load(piece, layout=mosaic.ROW_PER_WARP, optimized=False)
-                mosaic.store_masked(self.array, value, matrix, row + down, col + right, rows - down, n - col - right)
+                mosaic.copy_masked(piece, self.array, matrix, row + down, col + right, rows - down, n - col - right)
