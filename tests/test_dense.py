@@ -102,6 +102,8 @@ def test_float32_cotangent_may_lie_outside_the_operands_range(backend, dtype, sc
         (F32, F32, BF16),
         (BF16, jnp.int8, None),
         (jnp.int8, jnp.int8, jnp.int32),
+        (jnp.int4, jnp.int4, jnp.int32),
+        (jnp.uint4, jnp.int8, F32),
         (jnp.uint8, jnp.uint8, jnp.uint32),
         (jnp.complex64, F32, None),
         (jnp.float8_e4m3fn, jnp.float8_e4m3fn, F32),

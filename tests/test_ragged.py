@@ -150,6 +150,20 @@ def test_x64_mode(backend):
         assert_ragged(value_and_grads(f, x, w, ct, jnp.array(sizes, jnp.int64)), x, w, ct, sizes)
 
 
+@pytest.mark.quick
+def test_strict_promotion_modes(backend):
+    (x, w, ct), sizes = operands(41, 2, 16, 16), [9, 25]
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        results = run(backend, x, w, ct, sizes, np.int32(0))
+    assert_ragged(results, x, w, ct, sizes)
+
+
+def test_float32_weights_are_not_rounded(hopper):
+    w = np.tile(np.float32([[1 + 2**-9], [-1]]), (1, 4, 8))
+    out = jaxgemm.ragged_dot(np.ones((8, 8), BF16), w, np.array([8]), preferred_element_type=BF16)
+    np.testing.assert_array_equal(out.astype(F32), 2**-7)
+
+
 @pytest.mark.parametrize(
     "lhs, rhs, sizes, dimensions, ragged, grouped",
     [
@@ -194,7 +208,10 @@ def test_float32_empty_groups_get_no_gradient():
     assert_ragged(run(None, x, w, ct, sizes, precision="highest"), x, w, ct, sizes)
 
 
-@pytest.mark.parametrize("lhs, rhs, out", [(BF16, jnp.int8, None), (BF16, F32, None), (jnp.int8, jnp.int8, jnp.int32)])
+@pytest.mark.parametrize(
+    "lhs, rhs, out",
+    [(BF16, jnp.int8, None), (BF16, F32, None), (jnp.int8, jnp.int8, jnp.int32), (jnp.int4, jnp.int4, F32)],
+)
 def test_other_dtypes_follow_lax(lhs, rhs, out):
     rng, sizes = np.random.default_rng(0), np.array([2, 0, 5])
     x, w = rng.integers(-3, 4, (9, 16)).astype(lhs), rng.integers(-3, 4, (3, 16, 8)).astype(rhs)

@@ -46,6 +46,12 @@ def test_ragged_rows(groups, config):
     np.testing.assert_array_equal(writes, 1)
 
 
+@pytest.mark.parametrize("rows", [1000, 2**30 + 5])
+def test_bounds_do_not_wrap(rows):
+    sizes = np.array([7, 2**31 - 1, -4, 2**31 - 1, 2**31 - 1, 2**31 - 1, 3], np.int32)
+    assert group_bounds(sizes, rows, 7).tolist() == [0, 7] + [rows] * 6
+
+
 @pytest.mark.parametrize("structure, groups", [("dense", 1), ("ragged_k", 5), ("ragged_k", 2500)])
 def test_whole_matrices_and_split_k(structure, groups):
     problem = Problem(structure, 600, 150, 7001, *DTYPES, batch=2, groups=groups)

@@ -88,3 +88,44 @@ def test_kernels_are_not_left_to_automatic_partitioning():
     assert plan.backend == "xla" and "shard_map" in plan.reason
     with jaxgemm.interpret(), pytest.raises(ValueError, match="shard_map"):
         jaxgemm.matmul(*args, backend="hopper")
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_group_sizes(axis_type):
+    x, w, mesh = small(0, 16, 8), small(1, 4, 8, 8), mesh_of(axis_type)
+    with jax.set_mesh(mesh):
+        got = jax.jit(with_grads(jaxgemm.ragged_dot))(*put(mesh, (x, P()), (w, P()), (SIZES, P("x"))))
+    jax.tree.map(np.testing.assert_array_equal, got, with_grads(masked_ragged_dot)(x, w, SIZES))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_vmap_over_a_sharded_axis(axis_type):
+    x, w, sizes, mesh = small(0, 2, 16, 8), small(1, 4, 8, 8), np.stack([SIZES, SIZES[::-1]]), mesh_of(axis_type)
+    ours, theirs = (with_grads(jax.vmap(f, (0, None, 0))) for f in (jaxgemm.ragged_dot, masked_ragged_dot))
+    with jax.set_mesh(mesh):
+        got = jax.jit(ours)(*put(mesh, (x, P("x")), (w, P(None, None, "y")), (sizes, P("x"))))
+    jax.tree.map(np.testing.assert_array_equal, got, theirs(x, w, sizes))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_partly_manual_mesh(axis_type):
+    a, b, mesh = small(0, 16, 8), small(1, 8, 8), mesh_of(axis_type)
+    f = jax.shard_map(jaxgemm.matmul, in_specs=(P("x"), P()), out_specs=P("x"), axis_names={"x"})
+    with jax.set_mesh(mesh):
+        got = jax.jit(with_grads(f))(*put(mesh, (a.astype("f4"), P("x")), (b.astype("f4"), P(None, "y"))))
+    jax.tree.map(np.testing.assert_array_equal, got, with_grads(jax.numpy.matmul)(a.astype("f4"), b.astype("f4")))
+
+
+def test_explicit_axes_run_the_kernel_on_each_shard():
+    mesh = mesh_of(AxisType.Explicit)
+    args = put(mesh, (small(0, 16, 8), P()), (small(1, 4, 8, 16), P(None, None, "y")), (SIZES, P()))
+    (plan,) = jaxgemm.explain(jaxgemm.ragged_dot, *args, device="h100")
+    assert (plan.backend, plan.problem.n) == ("hopper", 8)
+    f = jax.jit(functools.partial(jaxgemm.ragged_dot, backend="hopper"))
+    assert "@mosaic_gpu" in f.trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_reduced_shardings_are_refused_by_name():
+    mesh = mesh_of(AxisType.Explicit)
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match="reduced and unreduced"):
+        jaxgemm.matmul(*put(mesh, (small(0, 8, 8), P("x")), (small(1, 8, 8), P(reduced={"x"}))))

@@ -29,7 +29,8 @@ def dot(
     lhs: jax.Array, rhs: jax.Array, dimensions: Any, precision: Precision, out_dtype: np.dtype, device: Device
 ) -> jax.Array:
     """`lax.dot_general`, but the result is rounded only once, however narrow it is."""
-    dtype = max(out_dtype, lhs.dtype, rhs.dtype, key=lambda t: (t.kind == "c", t.kind not in "biu", t.itemsize))
+    lhs, rhs = (x.astype(jnp.int8) if _is_sub_byte_integer(x.dtype) else x for x in (lhs, rhs))
+    dtype = max(out_dtype, lhs.dtype, rhs.dtype, key=_width)
     # Asked for a narrow result, XLA may round to it the operands, a vector's products, or on a CPU the sums.
     has_vector = any(
         all(size == 1 for axis, size in enumerate(x.shape) if axis not in summed + batch)
@@ -41,6 +42,14 @@ def dot(
         lhs, rhs = (x.astype(_sum_dtype(x.dtype)) for x in (lhs, rhs))
     out = lax.dot_general(lhs, rhs, dimensions, precision, preferred_element_type=dtype)
     return (out.real if dtype.kind == "c" != out_dtype.kind else out).astype(out_dtype)
+
+
+def _is_sub_byte_integer(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.integer) and jnp.iinfo(dtype).bits < 8
+
+
+def _width(dtype: np.dtype) -> tuple[bool, bool, int, bool]:
+    return dtype.kind == "c", jnp.issubdtype(dtype, jnp.inexact), dtype.itemsize, not _is_sub_byte_integer(dtype)
 
 
 def _sum_dtype(dtype: np.dtype) -> np.dtype:

@@ -23,6 +23,9 @@ class Problem:
     `trans_lhs` and `trans_rhs` say that the operand is stored as [k, m] and [n, k]. The ragged
     axis is never the minor one, so `trans_lhs` is false for ragged_m and true for ragged_k.
     An operand that is shared by the whole batch has a batch axis of 1.
+
+    `may_round` marks the gradient of a 16-bit product with a float32 result. It is itself rounded
+    to 16 bits, so at default precision its float32 cotangent may be too.
     """
 
     structure: Structure
@@ -39,6 +42,7 @@ class Problem:
     shared_lhs: bool = False
     shared_rhs: bool = False
     precision: Precision = lax.Precision.DEFAULT
+    may_round: bool = False
 
     @property
     def is_empty(self) -> bool:

@@ -14,7 +14,7 @@ from jaxgemm._backends.hopper.limits import MAX_EXTENT
 from jaxgemm._core.config import Config
 from jaxgemm._ops import arguments
 from jaxgemm._planning.planner import Backend
-from jaxgemm._product.options import Options
+from jaxgemm._product.options import Options, standard_promotion
 from jaxgemm._product.primitive import product
 from jaxgemm._product.spec import GROUP, ROW, DotDimensions, Labels, Spec, without
 from jaxgemm._schedules.groups import group_bounds
@@ -159,7 +159,8 @@ def _ragged_dot_general(
         raise ValueError(f"the ragged axis of lhs may have at most {MAX_EXTENT} rows, got {lhs.shape[axis]}")
     outer = _outer_axes(spec, dimensions, axis, lhs, sizes)
     groups = _count_groups(sizes, offset, None if group_axis is None else rhs.shape[group_axis], num_groups)
-    bounds = group_bounds(sizes, lhs.shape[axis], groups, 0 if offset is None else offset.reshape(()))
+    with standard_promotion():
+        bounds = group_bounds(sizes, lhs.shape[axis], groups, 0 if offset is None else offset.reshape(()))
     options = arguments.resolve_options(static, lhs, rhs)
 
     spec = dataclasses.replace(spec, bounds=outer)
@@ -222,7 +223,7 @@ def _ragged_batch(
     spec: Spec, options: Options, lhs: jax.Array, rhs: jax.Array, bounds: jax.Array, axis: int, out_sharding: Any
 ) -> jax.Array:
     """Along a batch axis, groups only decide which elements are live."""
-    rows = jnp.arange(lhs.shape[axis])
+    rows = lax.broadcasted_iota(jnp.int32, (*bounds.shape[:-1], lhs.shape[axis]), bounds.ndim - 1)
     live, labels = (bounds[..., :1] <= rows) & (rows < bounds[..., -1:]), (*spec.bounds, axis)
 
     def keep_live(x: jax.Array, own: Labels) -> jax.Array:

@@ -34,8 +34,9 @@ def explain(fn: Callable[..., Any], *args: Any, device: Any = None) -> list[Plan
     plans = []
     for equation in _products(jaxpr):
         avals = [var.aval for var in equation.invars]
+        avals = [jax.ShapeDtypeStruct(aval.sharding.shard_shape(aval.shape), aval.dtype) for aval in avals]
         mesh = equation.outvars[0].aval.sharding.mesh
-        partitioned = lowering.is_partitioned(mesh, mesh.manual_axes)
+        partitioned = any(mesh.shape[name] > 1 for name in mesh.auto_axes)
         plans.append(lowering.plan(equation.params["spec"], equation.params["options"], avals, target, partitioned))
     return plans
 

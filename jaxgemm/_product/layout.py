@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._core.problem import Precision, Problem, Structure
+from jaxgemm._core.problem import Problem, Structure
+from jaxgemm._product.options import Options
 from jaxgemm._product.spec import GROUP, ROW, Labels, Spec, within, without
 from jaxgemm._schedules.groups import group_bounds, group_of_rows
 
@@ -45,7 +46,7 @@ class Layout:
         usable = [c for c in choices if (bool(c._m), bool(c._n)) == (bool(choices[0]._m), bool(choices[0]._n))]
         return min(usable, key=lambda choice: choice._copied_elements())
 
-    def problem(self, dtypes: Sequence[np.dtype], out_dtype: np.dtype, precision: Precision) -> Problem:
+    def problem(self, dtypes: Sequence[np.dtype], options: Options) -> Problem:
         lhs_dtype, rhs_dtype = self._ordered(dtypes)
         return Problem(
             self._structure,
@@ -54,14 +55,15 @@ class Layout:
             k=self._size(self._k),
             lhs_dtype=lhs_dtype,
             rhs_dtype=rhs_dtype,
-            out_dtype=out_dtype,
+            out_dtype=options.out_dtype,
             batch=self._size(self.batch),
             groups=self.sizes.get(GROUP, 1),
             trans_lhs=self._trans_lhs,
             trans_rhs=self._trans_rhs,
             shared_lhs=bool(self.batch) and not self._lhs[0],
             shared_rhs=bool(self.batch) and not self._rhs[0],
-            precision=precision,
+            precision=options.precision,
+            may_round=options.may_round,
         )
 
     def fold(self, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:

@@ -1,7 +1,6 @@
 """Plans a product once its platform is known, and hands it to a back end."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from jaxgemm._core.device import CPU, H100, Device, as_device
 from jaxgemm._core.problem import Problem
 from jaxgemm._planning import planner
 from jaxgemm._product.layout import Layout
-from jaxgemm._product.options import Options
+from jaxgemm._product.options import Options, standard_promotion
 from jaxgemm._product.spec import Spec
 
 
@@ -34,15 +33,10 @@ def plan(spec: Spec, options: Options, avals: Sequence[Any], device: Device, par
     return planner.plan(_fold(spec, options, avals)[1], device, options.backend, options.config, partitioned)
 
 
-def is_partitioned(mesh: Any, manual_axes: Any) -> bool:
-    """Whether it is left to XLA to split the product over some of a mesh's devices."""
-    return math.prod(size for name, size in mesh.shape.items() if name not in manual_axes) > 1
-
-
 def lower(platform: str, ctx: Any, *operands: Any, spec: Spec, options: Options) -> Any:
     context, avals = ctx.module_context.axis_context, ctx.avals_in
     if hasattr(context, "mesh"):
-        partitioned = is_partitioned(context.mesh, context.manual_axes)
+        partitioned = any(size > 1 for name, size in context.mesh.shape.items() if name not in context.manual_axes)
     else:
         partitioned = getattr(context, "num_devices", 1) > 1
 
@@ -59,7 +53,7 @@ def lower(platform: str, ctx: Any, *operands: Any, spec: Spec, options: Options)
     def bare(avals: Sequence[Any]) -> list[Any]:
         return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
 
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=abstract)):
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=abstract)), standard_promotion():
         ctx = ctx.replace(avals_in=bare(avals), avals_out=bare(ctx.avals_out))
         return mlir.lower_fun(run, multiple_results=False)(ctx, *operands)
 
@@ -105,7 +99,7 @@ def _dense_xla(spec: Spec, options: Options, device: Device, lhs: jax.Array, rhs
 
 def _fold(spec: Spec, options: Options, arrays: Sequence[Any]) -> tuple[Layout, Problem]:
     layout = Layout.choose(spec, [x.shape for x in arrays])
-    return layout, layout.problem([x.dtype for x in arrays], options.out_dtype, options.precision)
+    return layout, layout.problem([x.dtype for x in arrays], options)
 
 
 def _is_symbolic(avals: Sequence[Any]) -> bool:

@@ -22,6 +22,14 @@ class Options:
     backend: Backend | None
     config: Config | None
     interpret: bool
+    may_round: bool = False  # See `Problem`.
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """Shields index arithmetic from the caller's strict modes, which are about the caller's arrays."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 @contextlib.contextmanager

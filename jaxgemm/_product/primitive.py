@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import PartitionSpec
 
-from jaxgemm._product import lowering, sharding
+from jaxgemm._product import lowering
 from jaxgemm._product.options import Options
+from jaxgemm._product.sharding import Split, vary_together
 from jaxgemm._product.spec import ROW, Spec
 
 # Its operands are lhs, rhs and, if ragged, the group bounds.
@@ -20,24 +20,17 @@ product_p = Primitive("jaxgemm_product")
 
 
 def product(spec: Spec, options: Options, *operands: jax.Array, out_sharding: Any = None) -> jax.Array:
-    """Binds the primitive, on each device's own shards if the operands' types are sharded."""
-
-    def bind(*local: jax.Array) -> jax.Array:
-        return product_p.bind(*sharding.vary_together(local), spec=spec, options=options)
-
-    return sharding.on_shards(bind, spec, operands, out_sharding)
+    """Binds the primitive, on operands whose shardings have been made to agree."""
+    placed = Split.of(spec, [jax.typeof(x) for x in operands]).place(operands)
+    out = product_p.bind(*vary_together(placed), spec=spec, options=options)
+    return out if out_sharding is None else jax.reshard(out, out_sharding)
 
 
 def _abstract_eval(*avals: Any, spec: Spec, options: Options) -> Any:
     lowering.check_request(spec, options, avals)
     sizes = spec.sizes([aval.shape for aval in avals])
-    like = next((aval for aval in avals if not aval.sharding.mesh.empty), avals[0])
-    return like.update(
-        shape=tuple(sizes[label] for label in spec.out),
-        dtype=options.out_dtype,
-        weak_type=False,
-        sharding=like.sharding.update(spec=PartitionSpec(*[None] * len(spec.out))),
-    )
+    shape = tuple(sizes[label] for label in spec.out)
+    return avals[0].update(shape=shape, dtype=options.out_dtype, weak_type=False, sharding=Split.of(spec, avals).out)
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "options"))
@@ -65,15 +58,16 @@ def _transpose(cotangent: Any, lhs: Any, rhs: Any, *bounds: Any, spec: Spec, opt
     cotangents: list[Any] = [None] * (2 + len(bounds))
     if type(cotangent) is ad.Zero:
         return cotangents
+    dtypes = [(x.aval if ad.is_undefined_primal(x) else jax.typeof(x)).dtype for x in (lhs, rhs)]
     if ad.is_undefined_primal(lhs):
-        index, aval, operands = 0, lhs.aval, (cotangent, rhs)
+        index, operands = 0, (cotangent, rhs)
         spec = dataclasses.replace(spec, lhs=spec.out, out=spec.lhs)
     else:
-        index, aval, operands = 1, rhs.aval, (lhs, cotangent)
+        index, operands = 1, (lhs, cotangent)
         spec = dataclasses.replace(spec, rhs=spec.out, out=spec.rhs)
-    cotangents[index] = product(
-        spec, dataclasses.replace(options, out_dtype=aval.dtype, config=None), *operands, *bounds
-    )
+    may_round = options.may_round or jax.typeof(cotangent).dtype != dtypes[0] == dtypes[1]
+    options = dataclasses.replace(options, out_dtype=dtypes[index], config=None, may_round=may_round)
+    cotangents[index] = product(spec, options, *operands, *bounds)
     return cotangents
 
 
@@ -93,11 +87,20 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, sp
     return product(Spec(labels[0], labels[1], (new, *spec.out), labels[2]), options, *operands), 0
 
 
+def _lower(platform: str, ctx: Any, *operands: Any, spec: Spec, options: Options) -> Any:
+    split = Split.of(spec, ctx.avals_in)
+    if not split.mesh.explicit_axes:
+        return lowering.lower(platform, ctx, *operands, spec=spec, options=options)
+    with jax.sharding.use_abstract_mesh(split.mesh):
+        on_shards = split.on_shards(functools.partial(product_p.bind, spec=spec, options=options))
+        return mlir.lower_fun(on_shards, multiple_results=False)(ctx, *operands)
+
+
 product_p.def_abstract_eval(_abstract_eval)
 product_p.def_impl(_impl)
 ad.primitive_jvps[product_p] = _jvp
 ad.primitive_transposes[product_p] = _transpose
 batching.fancy_primitive_batchers[product_p] = _batch
-mlir.register_lowering(product_p, functools.partial(lowering.lower, "other"))
+mlir.register_lowering(product_p, functools.partial(_lower, "other"))
 for _platform in ("cpu", "cuda"):
-    mlir.register_lowering(product_p, functools.partial(lowering.lower, _platform), platform=_platform)
+    mlir.register_lowering(product_p, functools.partial(_lower, _platform), platform=_platform)

@@ -1,5 +1,10 @@
-"""Products of operands whose types say how they are spread over a mesh."""
+"""Products of operands whose types say how they are spread over a mesh.
 
+On explicit mesh axes the primitive is bound on whole arrays, and becomes a `shard_map` only when
+it is lowered. JAX cannot batch or transpose every `shard_map` that it can lower.
+"""
+
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +12,7 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxgemm._product.spec import GROUP, ROW, Spec, within, without
+from jaxgemm._product.spec import GROUP, ROW, Labels, Spec, within, without
 
 
 def vary_together(operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -23,45 +28,61 @@ def vary_together(operands: Sequence[jax.Array]) -> list[jax.Array]:
     ]
 
 
-def on_shards(
-    bind: Callable[..., jax.Array], spec: Spec, operands: Sequence[jax.Array], out_sharding: Any
-) -> jax.Array:
-    """Runs `bind` under `shard_map` if an operand is sharded over explicit mesh axes."""
-    shardings = [jax.typeof(x).sharding for x in operands]
-    mesh = next((s.mesh for s in shardings if any(s.spec)), None)
-    if mesh is None:
-        out = bind(*operands)
-    else:
-        axes = _mesh_axes(spec, [s.spec for s in shardings[:2]])
-        labels = (spec.lhs, spec.rhs, (*spec.bounds, GROUP))[: len(operands)]
-        in_specs = tuple(PartitionSpec(*map(axes.get, own)) for own in labels)
-        summed = tuple(name for label, names in axes.items() if label not in spec.out for name in names)
-        out = jax.shard_map(
-            lambda *local: lax.psum(bind(*local), summed),
-            mesh=mesh,
-            in_specs=in_specs,
-            out_specs=PartitionSpec(*map(axes.get, spec.out)),
-            axis_names=frozenset(mesh.explicit_axes),
-        )(*(jax.reshard(x, NamedSharding(mesh, s)) for x, s in zip(operands, in_specs, strict=True)))
-    return out if out_sharding is None else jax.reshard(out, out_sharding)
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """The explicit mesh axes that each label is split over. Operands are gathered over the rest."""
 
+    spec: Spec
+    mesh: Any
+    axes: dict[int, tuple[Any, ...]]
 
-def _mesh_axes(spec: Spec, partitions: Sequence[PartitionSpec]) -> dict[int, tuple[Any, ...]]:
-    """The mesh axes that each label stays split over. Operands are gathered over the rest."""
-    lhs, rhs = (
-        {label: names if isinstance(names, tuple) else (names,) for label, names in zip(own, p, strict=False) if names}
-        for own, p in zip((spec.lhs, spec.rhs), partitions, strict=True)
-    )
-    if (lhs | rhs).keys() & {ROW, GROUP}:
-        raise ValueError(
-            "a ragged product cannot be split along its rows or groups from sharded types alone, because each "
-            "device needs its own group sizes: call it inside jax.shard_map, with group_offset for sharded groups"
+    @classmethod
+    def of(cls, spec: Spec, avals: Sequence[Any]) -> "Split":
+        shardings = [aval.sharding for aval in avals]
+        if any(s.spec.reduced or s.spec.unreduced for s in shardings):
+            raise ValueError(f"reduced and unreduced shardings are not supported, got {[s.spec for s in shardings]}")
+        lhs, rhs = (
+            {label: n if isinstance(n, tuple) else (n,) for label, n in zip(own, s.spec, strict=False) if n}
+            for own, s in zip((spec.lhs, spec.rhs), shardings, strict=False)
         )
-    summed = without(within(spec.lhs, spec.rhs), spec.out)
-    wanted = [(label, lhs.get(label) or rhs.get(label)) for label in spec.out]
-    wanted += [(label, lhs.get(label)) for label in summed if lhs.get(label) == rhs.get(label)]
-    axes: dict[int, tuple[Any, ...]] = {}
-    for label, names in wanted:
-        if names and set(names).isdisjoint(sum(axes.values(), ())):
-            axes[label] = names
-    return axes
+        if (lhs | rhs).keys() & {ROW, GROUP}:
+            raise ValueError(
+                "a ragged product cannot be split along its rows or groups from sharded types alone, because each "
+                "device needs its own group sizes: call it inside jax.shard_map, with group_offset for sharded groups"
+            )
+        summed = without(within(spec.lhs, spec.rhs), spec.out)
+        wanted = [(label, lhs.get(label) or rhs.get(label)) for label in spec.out]
+        wanted += [(label, lhs.get(label)) for label in summed if lhs.get(label) == rhs.get(label)]
+        axes: dict[int, tuple[Any, ...]] = {}
+        for label, names in wanted:
+            if names and set(names).isdisjoint(sum(axes.values(), ())):
+                axes[label] = names
+        return cls(spec, next((s.mesh for s in shardings if not s.mesh.empty), shardings[0].mesh), axes)
+
+    @property
+    def out(self) -> NamedSharding:
+        return self._sharding(self.spec.out)
+
+    @property
+    def operands(self) -> list[NamedSharding]:
+        bounds = [(*self.spec.bounds, GROUP)] if self.spec.is_ragged else []
+        return [self._sharding(labels) for labels in (self.spec.lhs, self.spec.rhs, *bounds)]
+
+    def place(self, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        if not self.mesh.explicit_axes:
+            return operands
+        return [jax.reshard(x, sharding) for x, sharding in zip(operands, self.operands, strict=True)]
+
+    def on_shards(self, product: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        summed = tuple(name for label, names in self.axes.items() if label not in self.spec.out for name in names)
+        return jax.shard_map(
+            lambda *shards: lax.psum(product(*shards), summed),
+            mesh=self.mesh,
+            in_specs=tuple(sharding.spec for sharding in self.operands),
+            out_specs=self.out.spec,
+            axis_names=frozenset(self.mesh.explicit_axes),
+            check_vma=False,
+        )
+
+    def _sharding(self, labels: Labels) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec(*map(self.axes.get, labels)))

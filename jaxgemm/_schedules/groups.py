@@ -4,8 +4,6 @@ On a GPU they cost what their launches cost. An all-pairs comparison is a single
 a scan or a sort is several, so it is used until the pairs become too many.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,23 +23,17 @@ def group_bounds(sizes: jax.Array, rows: int, groups: int, offset: jax.Array | i
     sizes = _clip(sizes, 0, rows)
     before = _clip(jnp.asarray(offset), -groups, listed) + jnp.arange(groups + 1, dtype=jnp.int32)
 
-    if sizes.size * groups <= _MAX_PAIRS:
-        return _sum_where(jnp.arange(listed) < before[:, None], sizes[..., None, :], rows)
-    ends = lax.associative_scan(functools.partial(_saturating_add, rows), sizes.astype(jnp.uint32), axis=-1).astype(
-        jnp.int32
-    )
+    if sizes.size * groups <= _MAX_PAIRS and listed * rows < 2**31:
+        sums = _sum_where(jnp.arange(listed) < before[:, None], sizes[..., None, :])
+        return jnp.minimum(sums, rows)
+    # The sum saturates, so that it cannot wrap.
+    ends = lax.associative_scan(lambda a, b: a + jnp.minimum(b, rows - a), sizes, axis=-1)
     return jnp.where(before > 0, ends[..., jnp.clip(before - 1, 0, listed - 1)], 0)
 
 
-def _saturating_add(limit: int, a: jax.Array, b: jax.Array) -> jax.Array:
-    return lax.min(a + b, np.uint32(limit))
-
-
-def _sum_where(mask: jax.Array, values: jax.Array, limit: int) -> jax.Array:
-    """Sums the last axis, up to `limit`. XLA would hand a signed sum to Triton, which compiles slowly."""
-    terms = jnp.where(mask, values.astype(jnp.uint32), 0)
-    total = lax.reduce(terms, np.uint32(0), functools.partial(_saturating_add, limit), (terms.ndim - 1,))
-    return total.astype(jnp.int32)
+def _sum_where(mask: jax.Array, values: jax.Array) -> jax.Array:
+    """Sums the last axis as uint32. XLA would hand a signed sum to Triton, which compiles slowly."""
+    return jnp.sum(jnp.where(mask, values.astype(jnp.uint32), 0), axis=-1, dtype=jnp.uint32).astype(jnp.int32)
 
 
 def _clip(x: jax.Array, low: int, high: int) -> jax.Array:
@@ -71,8 +63,8 @@ def number_tiles(counts: jax.Array, priority: jax.Array, capacity: int) -> tuple
     ids, numbers = jnp.arange(counts.size, dtype=jnp.int32), jnp.arange(capacity, dtype=jnp.int32)[:, None]
     if counts.size * max(counts.size, capacity) <= _MAX_PAIRS:
         earlier = (priority > priority[:, None]) | ((priority == priority[:, None]) & (ids < ids[:, None]))
-        first = _sum_where(earlier, counts, capacity)
-        return first, _sum_where((first <= numbers) & (numbers < first + counts), ids, counts.size)
+        first = _sum_where(earlier, counts)
+        return first, _sum_where((first <= numbers) & (numbers < first + counts), ids)
     order = jnp.argsort(-priority).astype(jnp.int32)
     ends = jnp.cumsum(counts[order], dtype=jnp.int32)
     first = jnp.zeros_like(counts).at[order].set(ends - counts[order], unique_indices=True)

@@ -106,12 +106,8 @@ class Geometry:
 def why_not_problem(problem: Problem) -> str | None:
     """Why no config can run `problem`, or `None` if some can."""
     p, dtype = problem, operand_dtype(problem)
-    # The gradients of a product with f32 output meet an f32 cotangent. Their results are
-    # rounded to 16 bits, so at default precision the cotangent may be rounded too.
-    is_gradient = (
-        {p.lhs_dtype, p.rhs_dtype} == {dtype, _F32} and p.out_dtype == dtype and p.precision == lax.Precision.DEFAULT
-    )
-    if dtype not in _ALGORITHMS or not (p.lhs_dtype == p.rhs_dtype or is_gradient):
+    rounds = p.may_round and p.precision == lax.Precision.DEFAULT and {p.lhs_dtype, p.rhs_dtype} == {dtype, _F32}
+    if dtype not in _ALGORITHMS or not (p.lhs_dtype == p.rhs_dtype or rounds):
         return f"the kernels take two bfloat16 or two float16 operands, got {p.lhs_dtype} and {p.rhs_dtype}"
     if p.out_dtype not in (_BF16, _F16, _F32):
         return f"the kernels write bfloat16, float16 or float32, got {p.out_dtype}"
