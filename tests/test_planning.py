@@ -36,7 +36,9 @@ def plan_ragged(m, groups, k, n, argnums=(0, 1), device="h100", **options):
         ((4096, 4096, 4096), "xla"),
         ((4097, 4097, 4097), "hopper"),
         ((8192, 50257, 768), "hopper"),
+        ((1500, 1500, 1500), "hopper"),
         ((16, 50257, 768), "xla"),
+        ((32768, 100, 100), "xla"),
     ],
 )
 def test_default_dense_back_end(shape, backend):

@@ -41,7 +41,7 @@ def run(backend, x, w, ct, sizes, offset=None, **options):
         pytest.param(1, 64, 72, [0, 1], id="one row"),
         pytest.param(9, 0, 8, [4, 4], id="no K"),
         pytest.param(70, 16, 16, [20, -9, 30], id="negative size"),
-        pytest.param(70, 16, 16, [50, 50, 50], id="sizes past the end"),
+        pytest.param(71, 16, 16, [50, 50, 50], id="sizes past the end"),
         pytest.param(70, 16, 16, [7, 2**31 - 1, 2**31 - 1, -(2**31), 5], id="sizes that overflow"),
     ],
 )

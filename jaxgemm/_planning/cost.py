@@ -79,10 +79,10 @@ def hopper_microseconds(problem: Problem, config: Config, device: Device, rates:
 
 
 def unaligned_xla_microseconds(problem: Problem) -> float:
-    """cuBLAS falls back to older kernels on such rows, and to its slowest on an odd length."""
+    """About the best that XLA reaches on such rows, which is less when both operands have them."""
     p = problem
-    teraflops = 270 if any(n % 2 for n in p.row_lengths) else 450
-    return 3 + max(2e-6 * p.batch * p.m * p.n * p.k / teraflops, RATES.memory * sum(_megabytes(p)))
+    teraflops = 160 if all(_unaligned(p)[:2]) else 270
+    return 4 + max(2e-6 * p.batch * p.m * p.n * p.k / teraflops, RATES.memory * sum(_megabytes(p)))
 
 
 def _overlapped(sharpness: float, *times: float) -> float:
