@@ -47,8 +47,8 @@ def is_aligned(problem: Problem) -> bool:
     return not any(_unaligned(problem))
 
 
-def hopper_microseconds(problem: Problem, config: Config, device: Device, rates: Rates = RATES) -> float:
-    p, c, r, g = problem, config, rates, Geometry(problem, config)
+def hopper_microseconds(problem: Problem, config: Config, device: Device) -> float:
+    p, c, r, g = problem, config, RATES, Geometry(problem, config)
     is_dense = p.structure == "dense"
     row_tiles, height = _row_tiles(p, c)
     waves = row_tiles * schedule_for(p, c).col_tiles * c.cluster_size * c.split_k / device.cores
