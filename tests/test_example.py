@@ -1,5 +1,6 @@
 """The example trains, and follows the same model on lax.ragged_dot."""
 
+import dataclasses
 import functools
 
 import jax
@@ -13,9 +14,10 @@ from examples import train_moe
 def test_loss_falls_and_follows_lax(tmp_path, capsys):
     file = tmp_path / "not utf-8.txt"
     file.write_bytes("Voilà, the quick brown fox.\r\n".encode("utf-16") * 40)
-    # Training amplifies the last bit through routing choices, so only a CPU gives one fixed curve.
+    # A choice of experts flips on the last bit, and the curves then part. Here every token uses all.
+    size = dataclasses.replace(train_moe.CPU_SIZE, experts=4, top_k=4)
     with jax.default_device(jax.devices("cpu")[0]):
-        train_moe.main([str(file), "--steps", "40"], train_moe.CPU_SIZE)
+        train_moe.main([str(file), "--steps", "40"], size)
     ours, theirs = (np.array(line.split()[1:-1], float) for line in capsys.readouterr().out.splitlines()[-2:])
     assert ours[-1] < ours[0] / 3
     np.testing.assert_allclose(ours, theirs, atol=0.03)
