@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import jax
 import numpy as np
@@ -15,6 +15,15 @@ from jaxgemm._product.options import INTERPRETING, Options
 from jaxgemm._product.spec import DotDimensions, Spec
 
 
+class StaticOptions(NamedTuple):
+    """The caller's options before any operand is seen, in a form that can key jit's cache."""
+
+    precision: Any
+    out_dtype: np.dtype | None
+    backend: Backend | None
+    config: Config | None
+
+
 def as_array(name: str, x: Any) -> Any:
     """Refuses what `jax.numpy` refuses, such as lists, but by the argument's name."""
     if isinstance(x, jax.Array | np.ndarray | np.generic | int | float | complex):
@@ -24,8 +33,8 @@ def as_array(name: str, x: Any) -> Any:
     raise TypeError(f"{name} must be an array, got {type(x).__name__}")
 
 
-def static_options(precision: Any, out_dtype: Any, backend: Any, config: Any) -> tuple[Any, ...]:
-    """Checks what needs no operands, and returns it in a form that can key jit's cache."""
+def static_options(precision: Any, out_dtype: Any, backend: Any, config: Any) -> StaticOptions:
+    """Checks what needs no operands."""
     if backend is not None and backend not in get_args(Backend):
         raise ValueError(f"backend must be None, 'hopper' or 'xla', got {backend!r}")
     if config is not None:
@@ -38,10 +47,10 @@ def static_options(precision: Any, out_dtype: Any, backend: Any, config: Any) ->
         out_dtype = None if out_dtype is None else np.dtype(out_dtype)
     except TypeError as error:
         raise TypeError(f"out_dtype or preferred_element_type must be a dtype, got {out_dtype!r}") from error
-    return tuple(precision) if isinstance(precision, list) else precision, out_dtype, backend, config
+    return StaticOptions(tuple(precision) if isinstance(precision, list) else precision, out_dtype, backend, config)
 
 
-def resolve_options(static: tuple[Any, ...], lhs: jax.Array, rhs: jax.Array) -> Options:
+def resolve_options(static: StaticOptions, lhs: jax.Array, rhs: jax.Array) -> Options:
     """Settles, while tracing, what the operands and JAX's settings leave open."""
     precision, out_dtype, backend, config = static
     # lax is the authority on what a precision means, and on which dtypes go together.

@@ -49,7 +49,7 @@ def matmul(
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
-def _matmul(a: jax.Array, b: jax.Array, trans_a: bool, trans_b: bool, static: tuple[Any, ...]) -> jax.Array:
+def _matmul(a: jax.Array, b: jax.Array, trans_a: bool, trans_b: bool, static: arguments.StaticOptions) -> jax.Array:
     if not (a.ndim and b.ndim):
         raise ValueError(f"a and b must have at least one axis, got shapes {a.shape} and {b.shape}")
     batch_rank = max(a.ndim, b.ndim, 2) - 2
@@ -72,8 +72,8 @@ def _matmul(a: jax.Array, b: jax.Array, trans_a: bool, trans_b: bool, static: tu
     def squeeze(x: jax.Array, labels: Labels, kept: dict[int, int]) -> jax.Array:
         return lax.squeeze(x, [axis for axis, name in enumerate(labels) if name not in kept])
 
-    if static[1] is None:
-        static = (static[0], jnp.result_type(a, b), *static[2:])
+    if static.out_dtype is None:
+        static = static._replace(out_dtype=jnp.result_type(a, b))
     spec = Spec(tuple(a_sizes), tuple(b_sizes), tuple(sorted((a_sizes | b_sizes).keys() - {k})))
     options = arguments.resolve_options(static, a, b)
     return product(spec, options, squeeze(a, a_labels, a_sizes), squeeze(b, b_labels, b_sizes))
@@ -106,7 +106,7 @@ def dot_general(
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
 def _dot_general(
-    lhs: jax.Array, rhs: jax.Array, dimensions: DotDimensions, out_sharding: Any, static: tuple[Any, ...]
+    lhs: jax.Array, rhs: jax.Array, dimensions: DotDimensions, out_sharding: Any, static: arguments.StaticOptions
 ) -> jax.Array:
     spec = arguments.dot_spec(lhs, rhs, dimensions)
     return product(spec, arguments.resolve_options(static, lhs, rhs), lhs, rhs, out_sharding=out_sharding)

@@ -148,7 +148,7 @@ def _ragged_dot_general(
     numbers: lax.RaggedDotDimensionNumbers,
     num_groups: int | None,
     out_sharding: Any,
-    static: tuple[Any, ...],
+    static: arguments.StaticOptions,
 ) -> jax.Array:
     dimensions = arguments.dot_dimensions(numbers.dot_dimension_numbers)
     spec = arguments.dot_spec(lhs, rhs, dimensions)

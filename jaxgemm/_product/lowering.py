@@ -25,12 +25,12 @@ def check_request(spec: Spec, options: Options, avals: Sequence[Any]) -> None:
             shapes = " and ".join(str(aval.shape) for aval in avals[:2])
             raise TypeError(f"ragged products and backend='hopper' need static shapes, got {shapes}")
     elif options.backend == "hopper":
-        planner.check_hopper(_fold(spec, options, avals)[1], options.config)
+        planner.check_hopper(_problem(spec, options, avals), options.config)
 
 
 def plan(spec: Spec, options: Options, avals: Sequence[Any], device: Device, partitioned: bool) -> planner.Plan:
     device = H100 if options.interpret and device.is_cpu else device
-    return planner.plan(_fold(spec, options, avals)[1], device, options.backend, options.config, partitioned)
+    return planner.plan(_problem(spec, options, avals), device, options.backend, options.config, partitioned)
 
 
 def lower(platform: str, ctx: Any, *operands: Any, spec: Spec, options: Options) -> Any:
@@ -70,7 +70,7 @@ def _device(platform: str, abstract: Any, options: Options) -> Device:
 
 
 def _run(spec: Spec, options: Options, plan: planner.Plan, device: Device, *operands: jax.Array) -> jax.Array:
-    layout, problem = _fold(spec, options, operands)
+    layout, problem = Layout.choose(spec, [x.shape for x in operands]), plan.problem
     if problem.is_empty:
         return layout.unfold(jnp.zeros(problem.out_shape, problem.out_dtype))
     if plan.config is None:
@@ -97,9 +97,8 @@ def _dense_xla(spec: Spec, options: Options, device: Device, lhs: jax.Array, rhs
     return out.transpose([labels.index(label) for label in spec.out])
 
 
-def _fold(spec: Spec, options: Options, arrays: Sequence[Any]) -> tuple[Layout, Problem]:
-    layout = Layout.choose(spec, [x.shape for x in arrays])
-    return layout, layout.problem([x.dtype for x in arrays], options)
+def _problem(spec: Spec, options: Options, avals: Sequence[Any]) -> Problem:
+    return Layout.choose(spec, [aval.shape for aval in avals]).problem([aval.dtype for aval in avals], options)
 
 
 def _is_symbolic(avals: Sequence[Any]) -> bool:
