@@ -1,75 +1,127 @@
-"""The products that the benchmark times."""
+"""The workloads and shapes that the benchmark times, and their names on its command line."""
 
 import dataclasses
+import functools
+import re
+import textwrap
 
-import numpy as np
+from tuning import fused, products, streaming
+from tuning.workload import Workload
+
+
+def _listed(names: dict) -> str:
+    return textwrap.fill(", ".join(names), 100, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False)
+
+
+SYNTAX = f"""\
+MxNxK[xGROUPS][+grad]: a dense or ragged product, and with +grad its gradients too.
+NAME:MxNxK[+grad]: a fused operation, where an MLP has hidden size K and inner width N. NAME is one of
+{_listed(fused.WORKLOADS)}
+NAME:[BATCHx]MxN[:f32]: an operation of jaxgemm.blas. NAME is one of
+{_listed(streaming.WORKLOADS)}"""
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`[m, k] x [k, n]` in bfloat16, or with `groups`, `[m, k] x [groups, k, n]`."""
+    """A workload at one shape. `kind` is its NAME in `SYNTAX`, and empty for a bare product."""
 
-    m: int
-    n: int
-    k: int
-    groups: int | None = None
-    label: str = ""
+    kind: str
+    sizes: tuple[int, ...]
     gradients: bool = False
+    dtype: str = "bfloat16"
+    label: str = ""
 
     @classmethod
-    def parse(cls, text: str) -> "Case":
-        """Reads `MxNxK` or `MxNxKxGROUPS`, with `+grad` after it for both gradients too."""
-        sizes = text.lower().removesuffix("+grad").split("x")
-        if len(sizes) not in (3, 4) or not all(size.strip().isdecimal() and int(size) for size in sizes):
-            raise ValueError(f"expected MxNxK or MxNxKxGROUPS in positive integers, got {text!r}")
-        m, n, k, *groups = map(int, sizes)
-        return cls(m, n, k, groups[0] if groups else None, gradients=text.lower().endswith("+grad"))
+    def parse(cls, text: str, label: str = "") -> "Case":
+        """Reads what `SYNTAX` describes."""
+        match = re.fullmatch(r"(?:([a-z_-]+):)?(\d+(?:x\d+)*)(:f32)?(\+grad)?", text.lower().replace(" ", ""))
+        if not match:
+            raise ValueError(f"expected a suite or a shape, got {text!r}")
+        kind, shape, f32, gradients = match.groups("")
+        sizes = tuple(map(int, shape.split("x")))
+        if kind in streaming.WORKLOADS:
+            form, fits = f"{kind}:[BATCHx]MxN[:f32]", len(sizes) in (2, 3) and not gradients
+        elif kind in fused.WORKLOADS:
+            form, fits = f"{kind}:MxNxK[+grad]", len(sizes) == 3 and not f32
+        elif not kind:
+            form, fits = "MxNxK[xGROUPS][+grad]", len(sizes) in (3, 4) and not f32
+        else:
+            raise ValueError(f"expected the name of a workload before the colon, got {text!r}")
+        if not (fits and all(sizes)):
+            raise ValueError(f"expected {form} in positive integers, got {text!r}")
+        return cls(kind, sizes, bool(gradients), "float32" if f32 else "bfloat16", label)
 
     @property
     def name(self) -> str:
-        shape = "x".join(str(size) for size in (self.m, self.n, self.k, self.groups) if size)
-        return f"{self.label} {shape}{'+grad' * self.gradients}".strip()
+        """The label, and what `parse` reads."""
+        parts = self.kind, "x".join(map(str, self.sizes)), "f32" * (self.dtype == "float32")
+        return f"{self.label} {':'.join(filter(None, parts))}{'+grad' * self.gradients}".strip()
 
-    @property
-    def group_sizes(self) -> np.ndarray:
-        """Uneven routing: rows fall on experts whose popularity is drawn from Dirichlet(4)."""
-        rng = np.random.default_rng(0)
-        return rng.multinomial(self.m, rng.dirichlet(np.full(self.groups or 1, 4.0))).astype(np.int32)
+    @functools.cached_property
+    def workload(self) -> Workload:
+        if self.kind in streaming.WORKLOADS:
+            return streaming.workload(self.kind, self.sizes, self.dtype)
+        if self.kind:
+            return fused.WORKLOADS[self.kind](*self.sizes, gradients=self.gradients)
+        if len(self.sizes) == 4:
+            return products.ragged(*self.sizes, gradients=self.gradients)
+        return products.dense(*self.sizes)
 
     @property
     def flops(self) -> int:
-        return 2 * self.m * self.n * self.k * (3 if self.gradients else 1)
+        """The gradients of a product are two more of its size."""
+        return self.workload.flops * (3 if self.gradients else 1)
 
     @property
     def least_bytes(self) -> int:
-        """Each product reads its operands and writes its result once, and skips empty groups."""
-        weights = int(np.count_nonzero(self.group_sizes)) * self.k * self.n
-        return 2 * (self.m * (self.k + self.n) + weights) * (3 if self.gradients else 1)
+        return self.workload.least_bytes * (3 if self.gradients else 1)
+
+
+def _cases(*texts: str) -> list[Case]:
+    return [Case.parse(text) for text in texts]
+
+
+def _at_layer_shapes(*patterns: str) -> list[Case]:
+    return _cases(*(p.format(shape) for shape in ("8192x14336x4096", "16384x3072x768") for p in patterns))
 
 
 _EXPERTS = [
-    Case(65536, 1536, 2048, 128, "Qwen3-30B up"),
-    Case(65536, 2048, 768, 128, "Qwen3-30B down"),
-    Case(16384, 14336, 4096, 8, "Mixtral up"),
-    Case(32768, 4096, 7168, 32, "DeepSeek-V3 shard"),
-    Case(32768, 5760, 2880, 32, "gpt-oss-20b up"),
+    Case.parse("65536x1536x2048x128", "Qwen3-30B up"),
+    Case.parse("65536x2048x768x128", "Qwen3-30B down"),
+    Case.parse("16384x14336x4096x8", "Mixtral up"),
+    Case.parse("32768x4096x7168x32", "DeepSeek-V3 shard"),
+    Case.parse("32768x5760x2880x32", "gpt-oss-20b up"),
 ]
 
 GPU_SUITES = {
-    "ragged": [*_EXPERTS, Case(512, 1536, 2048, 128, "Qwen3-30B decode")],
+    "ragged": [*_EXPERTS, Case.parse("512x1536x2048x128", "Qwen3-30B decode")],
     "ragged-gradients": [dataclasses.replace(case, gradients=True) for case in _EXPERTS],
-    "dense": [
-        Case(8192, 8192, 8192),
-        Case(4096, 4096, 4096),
-        Case(8192, 14336, 4096),
-        Case(8192, 4096, 14336),
-        Case(16384, 3072, 768),
-        Case(2048, 2048, 2048),
-        Case(1024, 1024, 1024),
-        Case(16, 14336, 4096),
-        Case(128, 4096, 14336),
-        Case(256, 256, 65536),
-    ],
-    "unaligned": [Case(4097, 4097, 4097), Case(8192, 50257, 768, label="GPT-2 head")],
+    "dense": _cases(
+        "8192x8192x8192",
+        "4096x4096x4096",
+        "8192x14336x4096",
+        "8192x4096x14336",
+        "16384x3072x768",
+        "2048x2048x2048",
+        "1024x1024x1024",
+        "16x14336x4096",
+        "128x4096x14336",
+        "256x256x65536",
+    ),
+    "unaligned": [Case.parse("4097x4097x4097"), Case.parse("8192x50257x768", "GPT-2 head")],
+    "epilogues": _at_layer_shapes(
+        "gelu:{}", "gelu:{}+grad", "gate:{}", "swiglu:{}", "swiglu:{}+grad", "swiglu-halves:{}", "swiglu-interleaved:{}"
+    ),
+    "mlp": _at_layer_shapes(
+        *(f"mlp-{block}:{{}}{grad}" for block in ("gelu", "swiglu", "swiglu-halves") for grad in ("", "+grad"))
+    ),
+    # Every shape here is 256 MiB, about five times an H100's L2 cache.
+    "blas": _cases(
+        *(f"{name}:16384x8192" for name in streaming.WORKLOADS),
+        *(f"{name}:8192x8192:f32" for name in ("copy", "transpose", "add-transposed", "row-sum", "column-sum")),
+        *(f"{name}:16383x8193" for name in ("copy", "transpose", "add-transposed", "row-sum", "column-sum")),
+        *(f"{name}:32768x64x64" for name in ("copy", "transpose", "add", "add-transposed")),
+        "transpose:524288x16x16",
+    ),
 }
-CPU_SUITES = {"cpu": [Case(8192, 256, 256, 128), Case(8192, 256, 256, 128, gradients=True)]}
+CPU_SUITES = {"cpu": _cases("8192x256x256x128", "8192x256x256x128+grad")}

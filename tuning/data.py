@@ -1,57 +1,71 @@
 """A case's random operands, and the check of a contender's results against them."""
 
-import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tuning.cases import Case
+from tuning.compiler import Compiler, Pending
+from tuning.workload import Operand, result_of
 
 # Rounding to bfloat16 gives about 0.01 at worst. One missing K step of 64 in 65536 gives 0.1.
 MAX_ERROR = 0.03
 
-
-class Operands(NamedTuple):
-    x: jax.Array
-    w: jax.Array
-    sizes: jax.Array
-    cotangent: jax.Array
+Arrays = Sequence[jax.Array]
 
 
-def shapes(case: Case) -> Operands:
-    groups = (case.groups,) if case.groups else ()
-    x, w, y = (case.m, case.k), (*groups, case.k, case.n), (case.m, case.n) if case.gradients else (0,)
-    types = ((x, jnp.bfloat16), (w, jnp.bfloat16), (case.group_sizes.shape, jnp.int32), (y, jnp.bfloat16))
-    return Operands._make(jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in types)  # type: ignore[misc]
+def arguments(case: Case) -> list[Operand]:
+    return case.workload.arguments(case.gradients)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def generate(case: Case) -> Operands:
-    """Normal values. Zeros would draw less power, and so run at a higher clock."""
-    like, keys = shapes(case), jax.random.split(jax.random.key(0, impl="rbg"), 3)
-    x, w, y = (jax.random.normal(k, a.shape, a.dtype) for k, a in zip(keys, like[:2] + like[3:], strict=True))
-    return Operands(x, w, jnp.asarray(case.group_sizes), y)
+def generator(case: Case, compiler: Compiler) -> Callable[[], Arrays]:
+    """Makes normal values. Zeros would draw less power, and so run at a higher clock."""
+    operands = arguments(case)
+    draws = {seed: _draw(x, compiler) for seed, x in enumerate(operands) if x.values is None}
+
+    def make(seed: int, x: Operand) -> jax.Array:
+        if x.values is not None:
+            return jax.device_put(np.array(x.values, x.dtype))
+        return draws[seed].result().compiled(seed, x.scale, x.mean)
+
+    return lambda: jax.block_until_ready([make(seed, x) for seed, x in enumerate(operands)])
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def error(case: Case, operands: Operands, results: Sequence[jax.Array]) -> jax.Array:
-    """The worst row's error, relative to a typical row, after multiplying by a random vector.
+def _draw(x: Operand, compiler: Compiler) -> Pending:
+    """One program serves every operand of a shape."""
 
-    That covers every element without the cost of a reference product, and uses no GEMM.
+    def draw(seed: jax.Array, scale: jax.Array, mean: jax.Array) -> jax.Array:
+        return (jax.random.normal(jax.random.key(seed, impl="rbg"), x.shape, x.drawn_in) * scale + mean).astype(x.dtype)
+
+    return compiler.submit((x.shape, x.dtype, x.drawn_in), draw, (0, 1.0, 0.0), timed=False)
+
+
+def checker(case: Case, compiler: Compiler) -> Pending:
+    """A program from a case's arguments and a contender's results to their largest error."""
+    workload, operands = case.workload, arguments(case)
+    reference = workload.computation(workload.plain, case.gradients)
+
+    def error(inputs: Arrays, results: Arrays) -> jax.Array:
+        inputs, results = ([x if x.dtype == "int32" else x.astype("float32") for x in xs] for xs in (inputs, results))
+        if workload.probe:
+            pairs = workload.probe(inputs, results)
+        else:
+            out, *gradients = zip(results, reference(*inputs), strict=True)
+            # A bias's gradient counts as one row. XLA may sum it in bfloat16, which leaves single elements 4% off.
+            pairs = [out, *(jnp.atleast_2d(*pair) for pair in gradients)]
+        return jnp.stack([_worst_row(got, want) for got, want in pairs]).max()
+
+    structs = [x.struct for x in operands], list(result_of(reference, operands))
+    return compiler.submit((case, "check"), error, structs, timed=False)
+
+
+def _worst_row(got: jax.Array, want: jax.Array) -> jax.Array:
+    """The largest error of a row, relative to that row or to a typical one, whichever is larger.
+
+    Each element of a vector counts as a row.
     """
-    x, w, y = (a.astype(jnp.float32) for a in (operands.x, operands.w, operands.cotangent))
-    w = w.reshape(-1, case.k, case.n)
-    group = jnp.repeat(jnp.arange(len(w)), operands.sizes, total_repeat_length=case.m)
-    u, v = (np.random.default_rng(0).standard_normal(size, np.float32) for size in (case.k, case.n))
-    checks = [(v, (x * (w * v).sum(2)[group]).sum(1))]
-    if case.gradients:
-        checks.append((u, (y * (w * u[:, None]).sum(1)[group]).sum(1)))
-        checks.append((v, jax.ops.segment_sum(x * (y * v).sum(1, keepdims=True), group, len(w))))
-    errors = [
-        jnp.abs((got.astype(jnp.float32) * vector).sum(-1) - want).max() / jnp.sqrt((want**2).sum() / (want != 0).sum())
-        for got, (vector, want) in zip(results, checks, strict=True)
-    ]
-    return jnp.stack(errors).max()
+    wrong, size = ((x**2).sum(-1) if x.ndim > 1 else x**2 for x in (got - want, want))
+    typical = size.sum() / jnp.maximum(jnp.count_nonzero(size), 1)  # The gradient of an empty group is zero.
+    return jnp.sqrt(jnp.where(wrong == 0, 0, wrong / jnp.maximum(size, typical)).max())

@@ -11,6 +11,10 @@ import jax.numpy as jnp
 Call = Callable[[], object]
 
 
+def has_kernel_times() -> bool:
+    return "NVIDIA" in jax.devices()[0].device_kind
+
+
 def kernel_times(call: Call) -> list[tuple[str, float]]:
     """The name and microseconds of each GPU kernel that a call launches."""
     from jax.experimental.mosaic.gpu import profiler
@@ -28,7 +32,7 @@ def kernel_times(call: Call) -> list[tuple[str, float]]:
 def microseconds(call: Call) -> float:
     """One warm call's summed kernel time on an NVIDIA GPU, and elsewhere its wall-clock time."""
     call()
-    if "NVIDIA" in jax.devices()[0].device_kind:
+    if has_kernel_times():
         return sum(duration for _, duration in kernel_times(call))
     start = time.perf_counter()
     call()

@@ -1,0 +1,87 @@
+"""What the benchmark knows about a computation: its operands, its cost, and who can compute it."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Function = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """Random normal values times `scale` plus `mean`, unless `values` lists them."""
+
+    shape: tuple[int, ...]
+    dtype: str = "bfloat16"
+    scale: float = 1.0
+    mean: float = 0.0
+    values: tuple[int, ...] | None = None
+    drawn_in: str = "bfloat16"
+
+    @property
+    def struct(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, jnp.dtype(self.dtype))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """A function of the operands, which for `"torch"` are tensors. Of its variants, the fastest counts."""
+
+    name: str
+    function: Function
+    variant: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """A computation with one result. Costs are those of the forward pass.
+
+    Attributes:
+      operands: The arguments of `plain` and of each contender. The random ones have gradients.
+      plain: The computation in plain JAX. In float32 it is the reference.
+      contenders: jaxgemm and its peers, whether or not they are installed.
+      flops: Those of its products.
+      least_bytes: What any implementation must read and write.
+      bare: M, N and K of each dense product in it, to be timed with no elementwise work.
+      probe: Stands in for the reference where that costs too much. Given the operands and the results,
+        it returns pairs of arrays that should agree.
+    """
+
+    operands: Sequence[Operand]
+    plain: Function
+    contenders: Sequence[Contender]
+    flops: int
+    least_bytes: int
+    bare: Sequence[tuple[int, int, int]] = ()
+    probe: Function | None = None
+
+    def arguments(self, gradients: bool) -> list[Operand]:
+        """The operands and, for gradients, a cotangent."""
+        return [*self.operands, Operand(result_of(self.plain, self.operands).shape)] if gradients else [*self.operands]
+
+    def computation(self, function: Function, gradients: bool) -> Function:
+        """`function` as one of `arguments`, which returns its result and then any gradients."""
+
+        def differentiated(*arguments: jax.Array) -> tuple[jax.Array, ...]:
+            out, pull = jax.vjp(function, *arguments[:-1])
+            return out, *(d for d, x in zip(pull(arguments[-1]), self.operands, strict=True) if x.values is None)
+
+        return differentiated if gradients else lambda *operands: (function(*operands),)
+
+
+def result_of(function: Function, operands: Sequence[Operand]) -> Any:
+    return jax.eval_shape(function, *(x.struct for x in operands))
+
+
+def traffic(function: Function, operands: Sequence[Operand]) -> int:
+    """The bytes of reading each operand once and writing the result once."""
+    out = result_of(function, operands)
+    return sum(x.nbytes for x in operands) + out.size * out.dtype.itemsize
