@@ -1,21 +1,29 @@
 """Fast dense and ragged matrix products for JAX."""
 
+from jaxgemm import blas
 from jaxgemm._core.config import Config
 from jaxgemm._core.problem import Problem
 from jaxgemm._ops.dense import dot_general, matmul
+from jaxgemm._ops.explain import explain
+from jaxgemm._ops.gemm import GemmResult, gemm
+from jaxgemm._ops.layers import glu, mlp
 from jaxgemm._ops.ragged import ragged_dot, ragged_dot_general
 from jaxgemm._planning.planner import Plan
-from jaxgemm._product.explain import explain
 from jaxgemm._product.options import interpret
 
 __all__ = [
     "Config",
+    "GemmResult",
     "Plan",
     "Problem",
+    "blas",
     "dot_general",
     "explain",
+    "gemm",
+    "glu",
     "interpret",
     "matmul",
+    "mlp",
     "ragged_dot",
     "ragged_dot_general",
 ]

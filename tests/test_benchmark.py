@@ -8,7 +8,7 @@ import pytest
 
 import jaxgemm
 from jaxgemm import blas
-from tuning import benchmark, cases, products, streaming
+from tuning import benchmark, cases, fused, products, streaming
 
 
 def run(tmp_path, *arguments):
@@ -96,6 +96,16 @@ def test_bad_case(text, capsys):
     with pytest.raises(SystemExit):
         benchmark.main([text])
     assert repr(text) in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", fused.WORKLOADS)
+def test_fused_workloads(tmp_path, capsys, name):
+    status, found = run(tmp_path, f"{name}:64x48x32", f"{name}:64x48x32+grad")
+    assert status == 0
+    for case in found:
+        assert list(case) == ["jaxgemm", "jax", "bare"] and all(r["microseconds"] > 0 for r in case.values())
+        assert all(case[who]["error"] < 0.03 and case[who]["temporary_bytes"] >= 0 for who in ("jaxgemm", "jax"))
+    assert "jax, temporary MiB" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("where", ["output", "gradient of x", "gradient of the bias"])

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import jaxgemm
-from jaxgemm import Config, Problem
-from jaxgemm._backends.hopper import product
+from jaxgemm import Config
 from tests import oracle
 from tests.conftest import has_hopper
 from tests.oracle import BF16, F32, WEIGHT_GRADIENT, assert_product, normal
@@ -74,24 +73,6 @@ def test_calls_that_share_a_schedule_each_get_their_own_counter(hopper):
     for outs in twice_and_in_a_loop(x, w, sizes):
         for out, own in zip(outs, w, strict=True):
             assert_product(out, oracle.ragged_m(sizes), x, own)
-
-
-@each([Config(128, 64), Config(32, 128, swap=True, row_step=16), Config(128, 64, split_k=2)])
-def test_epilogue_sees_whole_sums_and_leaves_dead_rows_zero(hopper, config):
-    rng = np.random.default_rng(0)
-    x, w = (rng.integers(-2, 3, shape).astype(BF16) for shape in ((1, 70, 128), (1, 2, 128, 64)))
-    problem = Problem("ragged_m", 70, 64, 128, x.dtype, w.dtype, np.dtype(F32), groups=2)
-    if has_hopper():
-        run = functools.partial(product.run, cores=4)
-    else:
-        from jaxgemm._backends.hopper.interpreter import run
-
-    out = jax.jit(lambda *xs: run(problem, config, *xs, epilogue=lambda acc: acc * acc + 1))(
-        x, w, np.int32([[3, 20, 61]])
-    )
-    want = oracle.ragged_m([3, 17, 41], 1)(x[0].astype(float), w[0].astype(float))
-    want[3:61] = want[3:61] ** 2 + 1
-    np.testing.assert_array_equal(out[0], want)
 
 
 @pytest.mark.skipif(has_hopper(), reason="only the interpreter detects races")

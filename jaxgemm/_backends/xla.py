@@ -7,7 +7,7 @@ the tiles a batch at a time, which bounds the temporaries.
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from jax import lax
 
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
+from jaxgemm._core.epilogue import Reduction
 from jaxgemm._core.integers import Int, cdiv
 from jaxgemm._core.problem import Precision, Problem
 from jaxgemm._schedules.ragged import RaggedM
@@ -54,6 +55,24 @@ def _width(dtype: np.dtype) -> tuple[bool, bool, int, bool]:
 
 def _sum_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(jnp.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+
+
+def identity_of(reduction: Reduction | None, dtype: np.dtype) -> np.ndarray:
+    """The value that leaves a reduction as it was."""
+    if reduction in (None, "sum"):
+        return np.zeros((), dtype)
+    if dtype.kind == "b":
+        return np.asarray(reduction == "min")
+    low, high = (
+        (-np.inf, np.inf) if jnp.issubdtype(dtype, jnp.inexact) else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+    )
+    return np.asarray(high if reduction == "min" else low, dtype)
+
+
+def reduce(reduction: Reduction, x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    x = x.astype(_sum_dtype(x.dtype))
+    combine = {"sum": lax.add, "max": lax.max, "min": lax.min}[reduction]
+    return lax.reduce(x, identity_of(reduction, x.dtype), combine, tuple(axes))
 
 
 def ragged(problem: Problem, lhs: jax.Array, rhs: jax.Array, bounds: jax.Array, device: Device) -> jax.Array:

@@ -6,6 +6,8 @@ from typing import Literal
 import numpy as np
 from jax import lax
 
+from jaxgemm._core.epilogue import Epilogue, Port
+
 Structure = Literal["dense", "ragged_m", "ragged_k"]
 Precision = lax.Precision | tuple[lax.Precision, lax.Precision] | lax.DotAlgorithm | lax.DotAlgorithmPreset
 
@@ -26,6 +28,8 @@ class Problem:
 
     `may_round` marks the gradient of a 16-bit product with a float32 result. It is itself rounded
     to 16 bits, so at default precision its float32 cotangent may be too.
+
+    With an `epilogue`, `out_dtype` is that of the sums which it receives.
     """
 
     structure: Structure
@@ -43,6 +47,7 @@ class Problem:
     shared_rhs: bool = False
     precision: Precision = lax.Precision.DEFAULT
     may_round: bool = False
+    epilogue: Epilogue | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -56,8 +61,13 @@ class Problem:
 
     @property
     def row_lengths(self) -> tuple[int, int, int]:
-        """The minor axes of lhs, rhs and out."""
-        return self.m if self.trans_lhs else self.k, self.k if self.trans_rhs else self.n, self.n
+        """The minor axes of lhs, rhs and out. A gate and an up projection count apart, unless interleaved."""
+        n = self.n if self.epilogue and self.epilogue.packing == "interleaved" else self.out_n
+        return self.m if self.trans_lhs else self.k, self.k if self.trans_rhs else n, self.out_n
+
+    @property
+    def out_n(self) -> int:
+        return self.n // (self.epilogue.sums if self.epilogue else 1)
 
     @property
     def out_matrices(self) -> int:
@@ -68,9 +78,14 @@ class Problem:
         groups = (self.groups,) if self.structure == "ragged_k" else ()
         return (self.batch, *groups, self.m, self.n)
 
+    def result_shape(self, port: Port) -> tuple[int, ...]:
+        groups, n = self.groups if self.structure == "ragged_k" else 1, self.out_n if port.has_n else 1
+        return self.batch, groups, self.m if port.has_m else 1, n * (1 + port.packed)
+
     def __str__(self) -> str:
         layout = "NT"[self.trans_lhs] + "NT"[self.trans_rhs]
         batch = f" batch={self.batch}" if self.batch != 1 else ""
         groups = f" groups={self.groups}" if self.structure != "dense" else ""
         dtypes = f"{self.lhs_dtype} x {self.rhs_dtype} -> {self.out_dtype}"
-        return f"{self.structure} m={self.m} n={self.n} k={self.k}{groups}{batch} {layout} {dtypes}"
+        epilogue = f" {self.epilogue}" if self.epilogue else ""
+        return f"{self.structure} m={self.m} n={self.n} k={self.k}{groups}{batch} {layout} {dtypes}{epilogue}"

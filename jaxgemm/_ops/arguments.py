@@ -33,6 +33,13 @@ def as_array(name: str, x: Any) -> Any:
     raise TypeError(f"{name} must be an array, got {type(x).__name__}")
 
 
+def as_dtype(name: str, dtype: Any) -> np.dtype | None:
+    try:
+        return None if dtype is None else np.dtype(dtype)
+    except TypeError as error:
+        raise TypeError(f"{name} must be a dtype, got {dtype!r}") from error
+
+
 def static_options(precision: Any, out_dtype: Any, backend: Any, config: Any) -> StaticOptions:
     """Checks what needs no operands."""
     if backend is not None and backend not in get_args(Backend):
@@ -43,18 +50,15 @@ def static_options(precision: Any, out_dtype: Any, backend: Any, config: Any) ->
         if backend == "xla":
             raise ValueError("config describes a Hopper kernel, and cannot be used with backend='xla'")
         backend = "hopper"
-    try:
-        out_dtype = None if out_dtype is None else np.dtype(out_dtype)
-    except TypeError as error:
-        raise TypeError(f"out_dtype or preferred_element_type must be a dtype, got {out_dtype!r}") from error
+    out_dtype = as_dtype("out_dtype or preferred_element_type", out_dtype)
     return StaticOptions(tuple(precision) if isinstance(precision, list) else precision, out_dtype, backend, config)
 
 
-def resolve_options(static: StaticOptions, lhs: jax.Array, rhs: jax.Array) -> Options:
+def resolve_options(static: StaticOptions, lhs: Any, rhs: Any) -> Options:
     """Settles, while tracing, what the operands and JAX's settings leave open."""
     precision, out_dtype, backend, config = static
     # lax is the authority on what a precision means, and on which dtypes go together.
-    vectors = [jax.ShapeDtypeStruct((1,), x.dtype, weak_type=jax.typeof(x).weak_type) for x in (lhs, rhs)]
+    vectors = [jax.ShapeDtypeStruct((1,), x.dtype, weak_type=x.weak_type) for x in (lhs, rhs)]
     dot = jax.make_jaxpr(lambda a, b: lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision, out_dtype))(*vectors)
     (meaning,) = (e.params["precision"] for e in dot.eqns if e.primitive is lax.dot_general_p)
     return Options(dot.out_avals[0].dtype, _simplest(meaning), backend, config, INTERPRETING.value)

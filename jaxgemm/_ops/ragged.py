@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,7 +13,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm._backends.hopper.limits import MAX_EXTENT
 from jaxgemm._core.config import Config
-from jaxgemm._ops import arguments
+from jaxgemm._fused.stage import RESIDUAL_NAME
+from jaxgemm._ops import arguments, fusing
+from jaxgemm._ops.fusing import Epilogue
 from jaxgemm._planning.planner import Backend
 from jaxgemm._product.options import Options, standard_promotion
 from jaxgemm._product.primitive import product
@@ -30,10 +33,14 @@ def ragged_dot(
     out_sharding: Any = None,
     *,
     trans_rhs: bool = False,
+    epilogue: Epilogue | None = None,
+    operands: Sequence[ArrayLike] = (),
+    in_place: bool = False,
+    residual_name: str = RESIDUAL_NAME,
     reduction_order: None = None,
     backend: Backend | None = None,
     config: Config | None = None,
-) -> jax.Array:
+) -> Any:
     """Multiplies each group of rows by its own matrix. A drop-in for `jax.lax.ragged_dot`.
 
     Rows in no group come out as zeros, and their values reach no result and no gradient.
@@ -48,12 +55,14 @@ def ragged_dot(
         lists all groups, and `rhs` holds the G of them from this one on.
       out_sharding: The result's sharding on an explicit mesh.
       trans_rhs: Multiply by the transposes of the matrices, without copying them.
+      epilogue: As in `matmul`, like `in_place`, `residual_name`, `backend` and `config`. Rows in no
+        group stay zero, and take no part in its reductions.
+      operands: As in `matmul`. One of shape `[G, N]` or `[G, 1]` has a value per group, and the
+        epilogue sees each row's own. Where M equals G, write `[G, 1, N]` or `[1, M, N]`.
       reduction_order: Must be `None`.
-      backend: As in `matmul`.
-      config: As in `matmul`.
 
     Returns:
-      `[M, N]`.
+      `[M, N]`, or what `epilogue` returns.
 
     >>> weights = jnp.array([[[2.0]], [[3.0]]])
     >>> jaxgemm.ragged_dot(jnp.ones((4, 1)), weights, jnp.array([1, 2])).ravel().tolist()
@@ -72,6 +81,10 @@ def ragged_dot(
         preferred_element_type,
         group_offset,
         out_sharding,
+        epilogue=epilogue,
+        operands=operands,
+        in_place=in_place,
+        residual_name=residual_name,
         reduction_order=reduction_order,
         backend=backend,
         config=config,
@@ -93,10 +106,14 @@ def ragged_dot_general(
     out_sharding: Any = None,
     *,
     num_groups: int | None = None,
+    epilogue: Epilogue | None = None,
+    operands: Sequence[ArrayLike] = (),
+    in_place: bool = False,
+    residual_name: str = RESIDUAL_NAME,
     reduction_order: None = None,
     backend: Backend | None = None,
     config: Config | None = None,
-) -> jax.Array:
+) -> Any:
     """A drop-in for `jax.lax.ragged_dot_general`, with the rules and options of `ragged_dot`.
 
     `[M, K] x [G, K, N]`, `[M, K] x [G, N, K]` and `[M, K] x [M, N] -> [G, K, N]` run without a
@@ -117,7 +134,8 @@ def ragged_dot_general(
         raise TypeError(f"ragged_dot_dimension_numbers must be a jax.lax.RaggedDotDimensionNumbers, got {numbers!r}")
     if num_groups is not None and not (isinstance(num_groups, int | np.integer) and num_groups >= 0):
         raise ValueError(f"num_groups must be a static integer that is not negative, got {num_groups!r}")
-    return _ragged_dot_general(
+    asked = fusing.request(epilogue, operands, in_place, residual_name)
+    return (_ragged_dot_general if asked else _cached_ragged_dot_general)(
         arguments.as_array("lhs", lhs),
         arguments.as_array("rhs", rhs),
         _integers("group_sizes", group_sizes),
@@ -126,6 +144,7 @@ def ragged_dot_general(
         num_groups,
         out_sharding,
         arguments.static_options(precision, preferred_element_type, backend, config),
+        asked,
     )
 
 
@@ -139,7 +158,6 @@ def _integers(name: str, x: Any) -> Any:
     return x
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7), inline=True)
 def _ragged_dot_general(
     lhs: jax.Array,
     rhs: jax.Array,
@@ -149,7 +167,9 @@ def _ragged_dot_general(
     num_groups: int | None,
     out_sharding: Any,
     static: arguments.StaticOptions,
-) -> jax.Array:
+    asked: fusing.Request | None,
+) -> Any:
+    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
     dimensions = arguments.dot_dimensions(numbers.dot_dimension_numbers)
     spec = arguments.dot_spec(lhs, rhs, dimensions)
     axis, group_axis = _ragged_axes(numbers, spec, lhs, rhs)
@@ -159,9 +179,7 @@ def _ragged_dot_general(
         raise ValueError(f"the ragged axis of lhs may have at most {MAX_EXTENT} rows, got {lhs.shape[axis]}")
     outer = _outer_axes(spec, dimensions, axis, lhs, sizes)
     groups = _count_groups(sizes, offset, None if group_axis is None else rhs.shape[group_axis], num_groups)
-    with standard_promotion():
-        bounds = group_bounds(sizes, lhs.shape[axis], groups, 0 if offset is None else offset.reshape(()))
-    options = arguments.resolve_options(static, lhs, rhs)
+    bounds = _bounds(sizes, offset, lhs.shape[axis], groups)
 
     spec = dataclasses.replace(spec, bounds=outer)
     if group_axis is not None:
@@ -169,9 +187,23 @@ def _ragged_dot_general(
         spec = dataclasses.replace(spec, out=without(spec.out, (group,))).renamed({axis: ROW, group: GROUP})
     elif axis not in spec.out:
         spec = dataclasses.replace(spec, out=(GROUP, *spec.out)).renamed({axis: ROW})
+    elif asked:
+        raise ValueError("epilogue needs a ragged axis that is not a batch axis")
     else:
-        return _ragged_batch(spec, options, lhs, rhs, bounds, axis, out_sharding)
-    return product(spec, options, lhs, rhs, bounds, out_sharding=out_sharding)
+        return _ragged_batch(spec, arguments.resolve_options(static, lhs, rhs), lhs, rhs, bounds, axis, out_sharding)
+    if not asked:
+        return product(spec, arguments.resolve_options(static, lhs, rhs), lhs, rhs, bounds, out_sharding=out_sharding)
+    results = fusing.apply(spec, static, asked, [lhs, rhs], [bounds])
+    return results if out_sharding is None else jax.reshard(results, out_sharding)
+
+
+_cached_ragged_dot_general = jax.jit(_ragged_dot_general, static_argnums=(4, 5, 6, 7), inline=True)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+def _bounds(sizes: jax.Array, offset: jax.Array | None, rows: int, groups: int) -> jax.Array:
+    with standard_promotion():
+        return group_bounds(sizes, rows, groups, 0 if offset is None else offset.reshape(()))
 
 
 def _ragged_axes(numbers: Any, spec: Spec, lhs: jax.Array, rhs: jax.Array) -> tuple[int, int | None]:

@@ -6,13 +6,14 @@ Group sizes are unknown while planning, so groups are taken to be uneven and to 
 import math
 from typing import NamedTuple
 
-from jaxgemm._backends.hopper.limits import Geometry, is_addressable, operand_dtype
+from jaxgemm._backends.hopper import instructions
+from jaxgemm._backends.hopper.limits import Geometry, block_k, is_addressable, is_tf32, operand_dtype
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
+from jaxgemm._core.epilogue import Port
 from jaxgemm._core.integers import cdiv
 from jaxgemm._core.problem import Problem
 from jaxgemm._schedules import schedule_for
-from jaxgemm._schedules.tile import BLOCK_K
 
 
 class Rates(NamedTuple):
@@ -34,6 +35,8 @@ class Rates(NamedTuple):
     store: float = 0.0525  # Per chunk of an accumulator.
     store_wait: float = 0.0325  # More per chunk, shared among the store slots.
     unaligned_store: float = 0.321  # More per chunk, without TMA.
+    instruction: float = 0.022  # More per chunk, for each that an epilogue spends on an element.
+    crossing: float = 0.15  # More per chunk, for a reduction across warps.
     memory: float = 0.282  # Per MB to or from HBM.
     tail: float = 0.0149  # Tiles' time lost at the end of a first-come schedule.
     core_sharpness: float = 3.8  # How closely costs that overlap approach their maximum.
@@ -59,12 +62,15 @@ def hopper_microseconds(problem: Problem, config: Config, device: Device) -> flo
     step = _overlapped(r.core_sharpness, r.step, r.multiply * height * c.block_n / 1024, load)
     step *= 1 + r.paired_pingpong * (is_dense and c.pingpong and c.cluster_size > 1)
     if p.structure == "ragged_k":
-        loop = (p.mean_k / BLOCK_K + 0.5) / c.split_k * step
+        loop = (p.mean_k / block_k(p) + 0.5) / c.split_k * step
         loop = _overlapped(r.core_sharpness, loop, r.partial_step * (c.block_m + c.block_n) / 64)
     else:
-        loop = cdiv(p.k, BLOCK_K * c.split_k) * step
+        loop = cdiv(p.k, block_k(p) * c.split_k) * step
 
-    chunk = r.store + r.store_wait / g.store_slots + r.unaligned_store * (not is_addressable(p.n, g.store_dtype))
+    unaligned = sum(not is_addressable(p.out_n, dtype) for dtype in g.stream_dtypes)
+    chunk = len(g.stream_dtypes) * r.store + r.store_wait / g.store_slots + r.unaligned_store * unaligned
+    chunk += r.instruction * instructions.count(g.epilogue) * g.chunk_width / 64
+    chunk += r.crossing * sum(map(g.crosses_warps, g.epilogue.results))
     store = r.tile + g.chunks * chunk * height / c.block_m
     tile = (loop + _overlapped(r.core_sharpness, loop, store)) / 2 if c.pingpong else loop + store
     turns = math.ceil(waves) if is_dense or waves <= 1 else waves + r.tail
@@ -73,9 +79,21 @@ def hopper_microseconds(problem: Problem, config: Config, device: Device) -> flo
     total = r.launch + busy + (c.cluster_size > 1) * r.cluster_launch + (not is_dense) * r.table
     if c.split_k > 1:
         total += r.extra_kernel + r.memory * c.split_k * math.prod(p.out_shape) * 4e-6
-    for size, unaligned in zip(_megabytes(p)[:2], _unaligned(p), strict=False):
-        total += unaligned * (r.extra_kernel + 2 * r.memory * size)
-    return total
+    return total + _copy_microseconds(p)
+
+
+def repays_copies(problem: Problem, config: Config, device: Device) -> bool:
+    """Whether the kernel with an epilogue beats XLA's dense product followed by a pass over float32 sums."""
+    second_pass = RATES.extra_kernel + RATES.memory * 8e-6 * math.prod(problem.out_shape)
+    if is_aligned(problem) or is_tf32(problem):
+        return _copy_microseconds(problem) < second_pass
+    return hopper_microseconds(problem, config, device) < unaligned_xla_microseconds(problem) + second_pass
+
+
+def _copy_microseconds(p: Problem) -> float:
+    transposed = is_tf32(p) and p.trans_lhs, is_tf32(p) and not p.trans_rhs
+    copies = zip(_megabytes(p)[:2], _unaligned(p)[:2], transposed, strict=True)
+    return sum(RATES.extra_kernel + 2 * RATES.memory * size for size, *reasons in copies if any(reasons))
 
 
 def unaligned_xla_microseconds(problem: Problem) -> float:
@@ -104,11 +122,13 @@ def _groups_with_rows(p: Problem) -> float:
 
 
 def _megabytes(p: Problem) -> tuple[float, float, float]:
-    """What must be read of lhs and rhs, and written."""
+    """What must be read of lhs and rhs, and what else is read or written."""
     unit = operand_dtype(p).itemsize * 1e-6
     lhs = (1 if p.shared_lhs else p.batch) * p.m * p.k * unit
     rhs = (1 if p.shared_rhs else p.batch) * _groups_with_rows(p) * p.k * p.n * unit
-    return lhs, rhs, math.prod(p.out_shape) * p.out_dtype.itemsize * 1e-6
+    ports = (*p.epilogue.operands, *p.epilogue.results) if p.epilogue else [Port(p.out_dtype)]
+    element = sum(port.dtype.itemsize * (1 + port.packed) for port in ports if port.is_matrix)
+    return lhs, rhs, p.out_matrices * p.m * p.out_n * element * 1e-6
 
 
 def _unaligned(p: Problem) -> list[bool]:

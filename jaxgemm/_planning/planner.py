@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import Literal
 
 from jaxgemm._backends.hopper import limits
@@ -19,7 +20,7 @@ class Plan:
     """How one product runs.
 
     Attributes:
-      problem: The product's structure, sizes, layouts and dtypes.
+      problem: The product's structure, sizes, layouts and dtypes, and its epilogue if the kernel applies that.
       backend: `"hopper"` or `"xla"`.
       config: The kernel's tiling, or `None` where no kernel runs.
       origin: `"caller"` if the caller's arguments settled everything, `"model"` if the cost
@@ -64,16 +65,56 @@ def plan(problem: Problem, device: Device, backend: Backend | None, config: Conf
         return Plan(problem, "hopper", config, "caller", "this config was asked for")
 
     is_open_dense = backend is None and problem.structure == "dense"
-    if is_open_dense and cost.is_aligned(problem):
-        return Plan(problem, "xla", None, "rule", "cuBLAS is as fast on an aligned dense product")
-    best = min(candidates(problem, device), key=lambda c: cost.hopper_microseconds(problem, c, device))
+    if is_open_dense and (cost.is_aligned(problem) or limits.is_tf32(problem)):
+        return Plan(problem, "xla", None, "rule", "cuBLAS is as fast on an aligned or float32 dense product")
+    best = _fastest(problem, device, candidates(problem, device))
     if backend == "hopper":
         return Plan(problem, "hopper", best, "model", "backend='hopper' was asked for")
     if not is_open_dense:
-        return Plan(problem, "hopper", best, "model", "the kernel reads ragged operands in place")
+        return Plan(problem, "hopper", best, "model", "the kernel gathers no weights for a ragged product")
     if cost.hopper_microseconds(problem, best, device) < cost.unaligned_xla_microseconds(problem):
         return Plan(problem, "hopper", best, "model", "cuBLAS is slow on rows that are not multiples of 16 bytes")
     return Plan(problem, "xla", None, "model", "the product is too small to repay aligning its operands")
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_fused(
+    problem: Problem, bare: Problem, device: Device, backend: Backend | None, config: Config | None, partitioned: bool
+) -> Plan:
+    """Plans `problem` with its epilogue in the kernel, or else its `bare` products, for XLA to finish.
+
+    The choices that change a result's bits, which are the back end and splitting K, ignore what the
+    epilogue reads and writes. It writes more when it saves something for a gradient.
+    """
+
+    def apart(why: str, backend: Backend | None = backend) -> Plan:
+        unfused = plan(bare, device, backend, config, partitioned)
+        return dataclasses.replace(unfused, reason=f"XLA applies the epilogue, because {why}")
+
+    if backend == "xla" or problem.is_empty or _why_no_kernel(bare, device, partitioned):
+        return plan(bare, device, backend, config, partitioned)
+    if why := limits.why_not_epilogue(problem):
+        return apart(why)
+    if config:
+        if config.split_k > 1:
+            return apart("K is split")
+        check_hopper(problem, config)
+        return Plan(problem, "hopper", config, "caller", "this config was asked for")
+
+    plain = dataclasses.replace(problem, epilogue=None, out_dtype=limits.operand_dtype(problem))
+    best = _fastest(plain, device, candidates(plain, device))
+    if backend is None and problem.structure == "dense" and not cost.repays_copies(plain, best, device):
+        return apart("the product is too small to repay copying its operands", "xla")
+    if best.split_k > 1:
+        return apart("K is split", "hopper")
+    fitting = [c for c in candidates(problem, device) if c.split_k == 1]
+    if not fitting:
+        return apart("its arrays do not fit in shared memory")
+    return Plan(problem, "hopper", _fastest(problem, device, fitting), "model", "the kernel applies the epilogue")
+
+
+def _fastest(problem: Problem, device: Device, configs: Iterable[Config]) -> Config:
+    return min(configs, key=lambda config: cost.hopper_microseconds(problem, config, device))
 
 
 def _why_no_kernel(problem: Problem, device: Device, partitioned: bool) -> str | None:

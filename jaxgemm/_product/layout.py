@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgemm._core.epilogue import Port
 from jaxgemm._core.problem import Problem, Structure
 from jaxgemm._product.options import Options
-from jaxgemm._product.spec import GROUP, ROW, Labels, Spec, within, without
+from jaxgemm._product.spec import GATE, GROUP, ROW, Labels, Spec, within, without
 from jaxgemm._schedules.groups import group_bounds, group_of_rows
 
 # For each axis of a folded array, the labels that merge into it.
@@ -29,8 +30,9 @@ class Layout:
     batch: Labels
 
     @classmethod
-    def choose(cls, spec: Spec, shapes: Sequence[tuple[int, ...]]) -> "Layout":
-        sizes = spec.sizes(shapes)
+    def choose(cls, spec: Spec, shapes: Sequence[tuple[int, ...]], others: Sequence[Labels] = ()) -> "Layout":
+        """`others` labels the operands and results of an epilogue."""
+        sizes = spec.sizes(shapes) | {GATE: 2}
         # `rhs` is the operand with the groups, or else the one with the output's minor axis.
         minor = GROUP if GROUP in spec.lhs + spec.rhs else (without(spec.out, (GROUP,)) or (None,))[-1]
         exchanged = minor in spec.lhs and minor not in spec.rhs
@@ -38,13 +40,15 @@ class Layout:
             spec = dataclasses.replace(spec, lhs=spec.rhs, rhs=spec.lhs)
         required = within(spec.lhs, spec.out)
         required = without(required, (ROW,)) if GROUP in spec.rhs else within(required, spec.rhs)
+        if GATE in spec.out:  # N is then nothing but the two projections.
+            required += without(spec.out[:-2], spec.lhs)
         # A leading axis that one operand lacks may join M or N, or be a batch that shares it.
         choices = [
             cls(spec, sizes, exchanged, within(spec.out, required + without(spec.out[:count], (ROW, GROUP))))
             for count in range(max(len(spec.out) - 1, 1))
         ]
         usable = [c for c in choices if (bool(c._m), bool(c._n)) == (bool(choices[0]._m), bool(choices[0]._n))]
-        return min(usable, key=lambda choice: choice._copied_elements())
+        return min(usable, key=lambda choice: choice._copied_elements(others))
 
     def problem(self, dtypes: Sequence[np.dtype], options: Options) -> Problem:
         lhs_dtype, rhs_dtype = self._ordered(dtypes)
@@ -80,8 +84,39 @@ class Layout:
         return lhs, rhs, bounds[:, 0]
 
     def unfold(self, out: jax.Array) -> jax.Array:
-        labels = sum(self._out, ())
-        return out.reshape([self.sizes[x] for x in labels]).transpose([labels.index(x) for x in self.spec.out])
+        return self._unfold(out, self._out, self.spec.out)
+
+    def operand_port(self, labels: Labels, dtype: np.dtype) -> Port:
+        batch, groups, m, n = map(bool, self._operand(labels))
+        return Port(dtype, batch, groups, m, n, packed=GATE in labels)
+
+    def fold_operand(self, x: jax.Array, labels: Labels) -> jax.Array:
+        return self._fold(x, labels, self._operand(labels))
+
+    def result_port(self, labels: Labels, dtype: np.dtype) -> Port:
+        _, _, m, n = self._result(labels)
+        return Port(dtype, has_m=bool(m or not self._m), has_n=bool(n or not self._n), packed=GATE in labels)
+
+    def unfold_result(self, x: jax.Array, labels: Labels) -> tuple[jax.Array, Labels]:
+        """Also returns the axes that it has. Those missing from `labels` are still to be reduced."""
+        folding = self._result(labels)
+        present = sum(folding, ())
+        found = labels if len(labels) == len(present) else present
+        return self._unfold(x, folding, found), found
+
+    def _operand(self, labels: Labels) -> Folding:
+        """Having one of the labels of a folded axis, an array is broadcast to all of them."""
+        axes = self.batch, (GROUP,), self._m, without(self._n, (GATE,))
+        batch, groups, m, n = (axis if within(axis, labels) else () for axis in axes)
+        gate = within(labels, (GATE,))
+        return batch, groups, m, n + gate if labels[-1:] == gate else gate + n
+
+    def _result(self, labels: Labels) -> Folding:
+        return self.batch, within(self.spec.out, (GROUP,)), *self._operand(labels)[2:]
+
+    def _unfold(self, x: jax.Array, folding: Folding, target: Labels) -> jax.Array:
+        labels = sum(folding, ())
+        return x.reshape([self.sizes[label] for label in labels]).transpose(list(map(labels.index, target)))
 
     @property
     def _structure(self) -> Structure:
@@ -128,9 +163,10 @@ class Layout:
         batch = self.batch if within(labels, self.batch) else ()
         return (batch, (GROUP,)) if GROUP in labels else (batch,)
 
-    def _copied_elements(self) -> int:
+    def _copied_elements(self, others: Sequence[Labels]) -> int:
         ones = tuple(x for x, size in self.sizes.items() if size == 1)
-        arrays = zip((self.spec.lhs, self.spec.rhs, self.spec.out), (self._lhs, self._rhs, self._out), strict=True)
+        arrays = [(self.spec.lhs, self._lhs), (self.spec.rhs, self._rhs), (self.spec.out, self._out)]
+        arrays += [(labels, self._operand(labels)) for labels in others]
         flat = [(without(labels, ones), without(sum(folding, ()), ones)) for labels, folding in arrays]
         return sum(self._size(folded) for labels, folded in flat if labels != folded)
 

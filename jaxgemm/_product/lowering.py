@@ -1,8 +1,8 @@
 """Plans a product once its platform is known, and hands it to a back end."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,22 +18,44 @@ from jaxgemm._product.options import Options, standard_promotion
 from jaxgemm._product.spec import Spec
 
 
+class Target(NamedTuple):
+    device: Device
+    partitioned: bool  # XLA is to split the program over several devices.
+
+    def plan(self, problem: Problem, options: Options, fused: Problem | None = None) -> planner.Plan:
+        """Plans `fused` if the kernel should run that, and otherwise the bare `problem`."""
+        device = H100 if options.interpret and self.device.is_cpu else self.device
+        request = device, options.backend, options.config, self.partitioned
+        return planner.plan_fused(fused, problem, *request) if fused else planner.plan(problem, *request)
+
+
 def check_request(spec: Spec, options: Options, avals: Sequence[Any]) -> None:
     """Raises, while tracing, what would be an error on every platform."""
-    if _is_symbolic(avals):
+    if is_symbolic(avals):
         if spec.is_ragged or options.backend == "hopper":
             shapes = " and ".join(str(aval.shape) for aval in avals[:2])
             raise TypeError(f"ragged products and backend='hopper' need static shapes, got {shapes}")
     elif options.backend == "hopper":
-        planner.check_hopper(_problem(spec, options, avals), options.config)
+        planner.check_hopper(problem_of(spec, options, avals), options.config)
 
 
-def plan(spec: Spec, options: Options, avals: Sequence[Any], device: Device, partitioned: bool) -> planner.Plan:
-    device = H100 if options.interpret and device.is_cpu else device
-    return planner.plan(_problem(spec, options, avals), device, options.backend, options.config, partitioned)
+def problem_of(spec: Spec, options: Options, avals: Sequence[Any]) -> Problem:
+    return Layout.choose(spec, [aval.shape for aval in avals]).problem([aval.dtype for aval in avals], options)
 
 
-def lower(platform: str, ctx: Any, *operands: Any, spec: Spec, options: Options) -> Any:
+def is_symbolic(avals: Sequence[Any]) -> bool:
+    return any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape)
+
+
+def register(primitive: Any, rule: Callable[..., Any]) -> None:
+    """Registers `rule(platform, ctx, *operands, **params)` for every platform."""
+    mlir.register_lowering(primitive, functools.partial(rule, "other"))
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(primitive, functools.partial(rule, platform), platform=platform)
+
+
+def lower(platform: str, ctx: Any, operands: Sequence[Any], options: Options, compute: Callable[..., Any]) -> Any:
+    """Lowers `compute(target, *operands)`, which sees one device's arrays, with no mesh and no varying axes."""
     context, avals = ctx.module_context.axis_context, ctx.avals_in
     if hasattr(context, "mesh"):
         partitioned = any(size > 1 for name, size in context.mesh.shape.items() if name not in context.manual_axes)
@@ -43,19 +65,14 @@ def lower(platform: str, ctx: Any, *operands: Any, spec: Spec, options: Options)
     meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)]
     known = (mesh.abstract_device for mesh in meshes if mesh.abstract_device is not None)
     abstract = next((device for device in known if device.device_kind != "cpu"), None)
-    device = _device(platform, abstract, options)
-    if _is_symbolic(avals):
-        run = functools.partial(_dense_xla, spec, options, device)
-    else:
-        run = functools.partial(_run, spec, options, plan(spec, options, avals, device, partitioned), device)
+    target = Target(_device(platform, abstract, options), partitioned)
 
-    # A back end sees one device's arrays, with no mesh and no varying axes.
     def bare(avals: Sequence[Any]) -> list[Any]:
         return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
 
     with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=abstract)), standard_promotion():
         ctx = ctx.replace(avals_in=bare(avals), avals_out=bare(ctx.avals_out))
-        return mlir.lower_fun(run, multiple_results=False)(ctx, *operands)
+        return mlir.lower_fun(lambda *arrays: jax.tree.leaves(compute(target, *arrays)))(ctx, *operands)
 
 
 def _device(platform: str, abstract: Any, options: Options) -> Device:
@@ -69,23 +86,35 @@ def _device(platform: str, abstract: Any, options: Options) -> Device:
         return H100 if options.backend == "hopper" else Device("an unnamed NVIDIA GPU")
 
 
-def _run(spec: Spec, options: Options, plan: planner.Plan, device: Device, *operands: jax.Array) -> jax.Array:
+def run(
+    spec: Spec, options: Options, target: Target, *operands: jax.Array, plan: planner.Plan | None = None
+) -> jax.Array:
+    """A bare product of lhs, rhs and, if ragged, the bounds."""
+    if is_symbolic(operands):
+        return _dense_xla(spec, options, target.device, *operands)
+    plan = plan or target.plan(problem_of(spec, options, operands), options)
     layout, problem = Layout.choose(spec, [x.shape for x in operands]), plan.problem
     if problem.is_empty:
         return layout.unfold(jnp.zeros(problem.out_shape, problem.out_dtype))
+    if plan.config is None and not spec.is_ragged:
+        return _dense_xla(spec, options, target.device, *operands)
+    lhs, rhs, *bounds = layout.fold(operands)
     if plan.config is None:
-        if not spec.is_ragged:
-            return _dense_xla(spec, options, device, *operands)
-        lhs, rhs, bounds = layout.fold(operands)
-        return layout.unfold(xla.ragged(problem, lhs, rhs, bounds, device))
+        return layout.unfold(xla.ragged(problem, lhs, rhs, bounds[0], target.device))
+    return layout.unfold(run_kernel(plan, target.device, lhs, [rhs], bounds, [])[0])
+
+
+def run_kernel(plan: planner.Plan, device: Device, *arrays: Any) -> Sequence[jax.Array]:
+    """Passes `arrays` on to `hopper.product.run`."""
+    assert plan.config
     # Pallas takes a second to import, which users of the XLA back end need not pay.
     if device.is_cpu:
         from jaxgemm._backends.hopper import interpreter
 
-        return layout.unfold(interpreter.run(problem, plan.config, *layout.fold(operands)))
+        return interpreter.run(plan.problem, plan.config, *arrays)
     from jaxgemm._backends.hopper import product
 
-    return layout.unfold(product.run(problem, plan.config, *layout.fold(operands), cores=device.cores))
+    return product.run(plan.problem, plan.config, *arrays, cores=device.cores)
 
 
 def _dense_xla(spec: Spec, options: Options, device: Device, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -95,11 +124,3 @@ def _dense_xla(spec: Spec, options: Options, device: Device, lhs: jax.Array, rhs
     both = spec.lhs + spec.rhs
     labels = [both[axis] for axis in Spec.of_dot(lhs.ndim, rhs.ndim, dimensions).out]
     return out.transpose([labels.index(label) for label in spec.out])
-
-
-def _problem(spec: Spec, options: Options, avals: Sequence[Any]) -> Problem:
-    return Layout.choose(spec, [aval.shape for aval in avals]).problem([aval.dtype for aval in avals], options)
-
-
-def _is_symbolic(avals: Sequence[Any]) -> bool:
-    return any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape)

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgemm._core.config import Config
@@ -30,6 +31,13 @@ def standard_promotion() -> Iterator[None]:
     """Shields index arithmetic from the caller's strict modes, which are about the caller's arrays."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
+
+
+def sum_dtype(lhs: np.dtype, rhs: np.dtype) -> np.dtype:
+    """What an epilogue receives: the operands' common dtype, widened to at least 32 bits."""
+    wide = [x if x.itemsize >= 4 else jnp.float32 if jnp.issubdtype(x, jnp.floating) else jnp.int32 for x in (lhs, rhs)]
+    with standard_promotion():
+        return jnp.result_type(*wide)
 
 
 @contextlib.contextmanager

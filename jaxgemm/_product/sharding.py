@@ -12,7 +12,7 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxgemm._product.spec import GROUP, ROW, Labels, Spec, within, without
+from jaxgemm._product.spec import GROUP, ROW, Labels
 
 
 def vary_together(operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -30,59 +30,63 @@ def vary_together(operands: Sequence[jax.Array]) -> list[jax.Array]:
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """The explicit mesh axes that each label is split over. Operands are gathered over the rest."""
+    """The explicit mesh axes that each label is split over. Arrays are gathered over the rest."""
 
-    spec: Spec
     mesh: Any
     axes: dict[int, tuple[Any, ...]]
+    out: Labels
 
     @classmethod
-    def of(cls, spec: Spec, avals: Sequence[Any]) -> "Split":
+    def of(cls, labels: Sequence[Labels], avals: Sequence[Any], out: Labels) -> "Split":
+        """Earlier arrays have the first say. Only the first two may share a label that `out` lacks."""
         shardings = [aval.sharding for aval in avals]
         if any(s.spec.reduced or s.spec.unreduced for s in shardings):
             raise ValueError(f"reduced and unreduced shardings are not supported, got {[s.spec for s in shardings]}")
-        lhs, rhs = (
+        splits = [
             {label: n if isinstance(n, tuple) else (n,) for label, n in zip(own, s.spec, strict=False) if n}
-            for own, s in zip((spec.lhs, spec.rhs), shardings, strict=False)
-        )
+            for own, s in zip(labels, shardings, strict=True)
+        ]
+        lhs, rhs = (*splits, {})[:2]
         if (lhs | rhs).keys() & {ROW, GROUP}:
             raise ValueError(
                 "a ragged product cannot be split along its rows or groups from sharded types alone, because each "
                 "device needs its own group sizes: call it inside jax.shard_map, with group_offset for sharded groups"
             )
-        summed = without(within(spec.lhs, spec.rhs), spec.out)
-        wanted = [(label, lhs.get(label) or rhs.get(label)) for label in spec.out]
-        wanted += [(label, lhs.get(label)) for label in summed if lhs.get(label) == rhs.get(label)]
+        wanted = [(label, lhs.get(label) or rhs.get(label)) for label in out]
+        wanted += [(label, names) for label, names in lhs.items() if label not in out and names == rhs.get(label)]
+        wanted += [(label, split.get(label)) for split in splits[2:] for label in out]
         axes: dict[int, tuple[Any, ...]] = {}
         for label, names in wanted:
-            if names and set(names).isdisjoint(sum(axes.values(), ())):
+            if names and label >= 0 and label not in axes and set(names).isdisjoint(sum(axes.values(), ())):
                 axes[label] = names
-        return cls(spec, next((s.mesh for s in shardings if not s.mesh.empty), shardings[0].mesh), axes)
+        return cls(next((s.mesh for s in shardings if not s.mesh.empty), shardings[0].mesh), axes, out)
 
     @property
-    def out(self) -> NamedSharding:
-        return self._sharding(self.spec.out)
+    def summed(self) -> tuple[Any, ...]:
+        """The mesh axes that hold parts of a contraction."""
+        return self.missing_from(self.out)
 
-    @property
-    def operands(self) -> list[NamedSharding]:
-        bounds = [(*self.spec.bounds, GROUP)] if self.spec.is_ragged else []
-        return [self._sharding(labels) for labels in (self.spec.lhs, self.spec.rhs, *bounds)]
+    def missing_from(self, labels: Labels) -> tuple[Any, ...]:
+        return tuple(name for label, names in self.axes.items() if label not in labels for name in names)
 
-    def place(self, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        if not self.mesh.explicit_axes:
-            return operands
-        return [jax.reshard(x, sharding) for x, sharding in zip(operands, self.operands, strict=True)]
+    def sharding(self, labels: Labels) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec(*map(self.axes.get, labels)))
 
-    def on_shards(self, product: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-        summed = tuple(name for label, names in self.axes.items() if label not in self.spec.out for name in names)
+    def place(self, arrays: Sequence[jax.Array], labels: Sequence[Labels]) -> list[jax.Array]:
+        return [reshard(x, self.sharding(own)) for x, own in zip(arrays, labels, strict=True)]
+
+    def on_shards(
+        self, function: Callable[..., Sequence[jax.Array]], inputs: Sequence[Labels], outputs: Sequence[Labels]
+    ) -> Callable[..., Sequence[jax.Array]]:
         return jax.shard_map(
-            lambda *shards: lax.psum(product(*shards), summed),
+            lambda *shards: tuple(function(*shards)),
             mesh=self.mesh,
-            in_specs=tuple(sharding.spec for sharding in self.operands),
-            out_specs=self.out.spec,
+            in_specs=tuple(self.sharding(labels).spec for labels in inputs),
+            out_specs=tuple(self.sharding(labels).spec for labels in outputs),
             axis_names=frozenset(self.mesh.explicit_axes),
             check_vma=False,
         )
 
-    def _sharding(self, labels: Labels) -> NamedSharding:
-        return NamedSharding(self.mesh, PartitionSpec(*map(self.axes.get, labels)))
+
+def reshard(x: jax.Array, sharding: NamedSharding) -> jax.Array:
+    return jax.reshard(x, sharding) if sharding.mesh.explicit_axes else x

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 Labels = tuple[int, ...]
 DotDimensions = tuple[tuple[Labels, Labels], tuple[Labels, Labels]]
 
-# The two special labels. Every other one is a non-negative number.
+# The three special labels. Every other one is a non-negative number.
 ROW = -1  # The ragged axis. Two of the three arrays have it.
 GROUP = -2  # The third has this instead, and each row meets only its own group.
+GATE = -3  # Next to the last axis or after it, and of length 2: an epilogue sees both elements at once.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,11 @@ class Spec:
         return ROW in self.lhs + self.rhs
 
     @property
+    def operands(self) -> tuple[Labels, ...]:
+        """The labels of lhs, rhs and, if ragged, the bounds."""
+        return (self.lhs, self.rhs, (*self.bounds, GROUP)) if self.is_ragged else (self.lhs, self.rhs)
+
+    @property
     def dot_dimensions(self) -> DotDimensions:
         """The dimension numbers of a dense product, whose result may still need a transpose."""
 
@@ -49,7 +55,7 @@ class Spec:
 
     @property
     def unused_label(self) -> int:
-        return max(self.lhs + self.rhs + (0,)) + 1
+        return max(self.lhs + self.rhs + self.out + (0,)) + 1
 
     def renamed(self, names: dict[int, int]) -> "Spec":
         return Spec(*(tuple(names.get(x, x) for x in labels) for labels in dataclasses.astuple(self)))
@@ -61,7 +67,7 @@ class Spec:
 
     def __repr__(self) -> str:
         def spell(labels: Labels) -> str:
-            return "".join({ROW: "R", GROUP: "G"}.get(x, chr(ord("a") + x)) for x in labels)
+            return "".join({ROW: "R", GROUP: "G", GATE: "2"}.get(x, chr(ord("a") + x)) for x in labels)
 
         return f"{spell(self.lhs)},{spell(self.rhs)}->{spell(self.out)}"
 

@@ -93,7 +93,9 @@ class RaggedK(_Tabulated):
     The largest groups come first, so that the workers finish together.
     """
 
-    masks_k = True
+    @property
+    def masks_k(self) -> bool:
+        return self.problem.trans_lhs  # Otherwise the groups have been padded to whole steps.
 
     def _tiles(self, bounds: jax.Array, index: jax.Array) -> tuple[Tile, Int]:
         starts, sizes = bounds[:, :-1].ravel(), jnp.diff(bounds).ravel()

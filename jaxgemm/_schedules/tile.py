@@ -45,7 +45,10 @@ class Schedule(abc.ABC):
     # Whether a tile may end before `block_m` rows, or before a whole K step, at a place that is
     # not the end of the array. The kernel must then keep out what lies beyond.
     masks_rows: ClassVar[bool] = False
-    masks_k: ClassVar[bool] = False
+
+    @property
+    def masks_k(self) -> bool:
+        return False
 
     @property
     def row_tiles(self) -> int:

@@ -1,1 +1,1 @@
-"""Pallas Mosaic GPU kernels for Hopper. Only `limits` imports without Pallas."""
+"""Pallas Mosaic GPU kernels for Hopper. Only `limits` and `instructions` import without Pallas."""

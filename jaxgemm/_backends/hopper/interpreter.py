@@ -12,7 +12,6 @@ from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import product
-from jaxgemm._backends.hopper.output import Epilogue
 from jaxgemm._core.config import Config
 from jaxgemm._core.problem import Problem
 
@@ -23,24 +22,26 @@ _CORES = 4
 _THREAD = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="jaxgemm-interpreter")
 
 
-def run(problem: Problem, config: Config, *operands: jax.Array, epilogue: Epilogue | None = None) -> jax.Array:
+def run(problem: Problem, config: Config, *operands: Any) -> list[jax.Array]:
     """Like `product.run`. A callback hides the interpreter's effects, which a primitive may not have."""
     if jax.__version_info__ < (0, 11):
         raise RuntimeError(f"interpreting the Hopper kernels needs JAX 0.11 or later, got {jax.__version__}")
-    kernel = _interpreted(problem, config, epilogue)
-    out = jax.ShapeDtypeStruct(problem.out_shape, problem.out_dtype)
+    kernel = _interpreted(problem, config)
+    out = [jax.ShapeDtypeStruct(problem.out_shape, problem.out_dtype)]
+    if problem.epilogue:
+        out = [jax.ShapeDtypeStruct(problem.result_shape(port), port.dtype) for port in problem.epilogue.results]
     return jax.pure_callback(lambda *xs: _THREAD.submit(_call, kernel, xs).result(), out, *operands)
 
 
 @functools.lru_cache(maxsize=64)
-def _interpreted(problem: Problem, config: Config, epilogue: Epilogue | None) -> Callable[..., jax.Array]:
+def _interpreted(problem: Problem, config: Config) -> Callable[..., Any]:
     params = plgpu.InterpretGPUParams(detect_races=True)
-    return jax.jit(functools.partial(product.run, problem, config, cores=_CORES, epilogue=epilogue, interpret=params))
+    return jax.jit(functools.partial(product.run, problem, config, cores=_CORES, interpret=params))
 
 
-def _call(kernel: Callable[..., jax.Array], operands: Any) -> np.ndarray:
+def _call(kernel: Callable[..., Any], operands: Any) -> list[np.ndarray]:
     try:
-        out = np.asarray(kernel(*operands))
+        out = list(map(np.asarray, kernel(*operands)))
     except Exception:
         gpu_callbacks.reset_gpu_interpret_mode_state()
         dispatch.runtime_tokens.clear()

@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,19 +16,18 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxgemm._backends.hopper import mosaic
-from jaxgemm._backends.hopper.limits import CONSUMERS, Geometry, operand_dtype
+from jaxgemm._backends.hopper.chunks import Part
+from jaxgemm._backends.hopper.epilogue import Finisher
+from jaxgemm._backends.hopper.limits import CONSUMERS, Geometry, block_k
 from jaxgemm._backends.hopper.mosaic import Ref, when
-from jaxgemm._backends.hopper.operand import PARTIAL_PIECES, Operand
-from jaxgemm._backends.hopper.output import Epilogue, Output
-from jaxgemm._backends.hopper.queue import FirstCome, RoundRobin
+from jaxgemm._backends.hopper.operand import Operand
+from jaxgemm._backends.hopper.queue import RoundRobin
 from jaxgemm._core.integers import Int, cdiv, div, rem
-from jaxgemm._schedules.ragged import COUNTER
 from jaxgemm._schedules.tile import BLOCK_K, Schedule, Table, Tile
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block:
+class Block:
     """What the three warpgroups of a block share."""
 
     schedule: Schedule
@@ -38,8 +36,7 @@ class _Block:
     queue: RoundRobin
     lhs: Operand
     rhs: Operand
-    out: Output
-    epilogue: Epilogue | None
+    finisher: Finisher
     empty: Ref  # A stage has been read, by every block that its loads go to.
     full: Ref  # A stage has landed. Phases are tracked per waiter, so ping-pong has a set each.
     partial: Ref = None  # The same for a partial step, which takes more copies.
@@ -49,10 +46,10 @@ class _Block:
         stages = self.geometry.config.stages
 
         def load_tile(turn: Int, tile: Tile, first_step: Int) -> None:
-            steps = cdiv(tile.k_size, BLOCK_K)
+            steps = self._steps(tile)
 
             def load_step(i: Int) -> None:
-                slot, k = rem(first_step + i, stages), tile.k_start + i * BLOCK_K
+                slot, k = rem(first_step + i, stages), tile.k_start + i * block_k(self.geometry.problem)
                 when(first_step + i >= stages)(lambda: plgpu.barrier_wait(self.empty.at[slot]))
 
                 def whole(barrier: Ref) -> None:
@@ -95,10 +92,12 @@ class _Block:
 
             @when(rem(turn, CONSUMERS) == consumer if g.config.pingpong else True)
             def _() -> None:
+                part = Part(g, tile, consumer, a_start)
+                held = self.finisher.start(part)
                 acc = pl.run_scoped(accumulate, plgpu.ACC(g.acc_shape, jnp.float32))
-                steps = cdiv(tile.k_size, BLOCK_K)
+                steps = self._steps(tile)
                 when(steps > 0 if self._lag else False)(lambda: self._release(first_step + steps - 1))
-                self.out.store(acc, tile, consumer, a_start, self.epilogue)
+                self.finisher.finish(part, acc, held)
 
         self._for_each_tile(compute_tile, self.queue.next_for_consumer)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -108,7 +107,7 @@ class _Block:
         g = self.geometry
         a, b = (self.rhs, self.lhs) if g.config.swap else (self.lhs, self.rhs)
 
-        @pl.loop(0, cdiv(tile.k_size, BLOCK_K))
+        @pl.loop(0, self._steps(tile))
         def _(i: Int) -> None:
             slot = rem(first_step + i, g.config.stages)
             self._with_barrier(turn, tile, i, slot, plgpu.barrier_wait, plgpu.barrier_wait)
@@ -123,6 +122,9 @@ class _Block:
             when(is_later)(lambda: self._release(first_step + i - self._lag))
 
         plgpu.wgmma_wait(0)
+
+    def _steps(self, tile: Tile) -> Int:
+        return cdiv(tile.k_size, block_k(self.geometry.problem))
 
     @property
     def _lag(self) -> int:
@@ -168,7 +170,7 @@ class _Block:
             tile = self.schedule.tile(self.table, index)
             tile = tile._replace(row=tile.row + rank_m * config.block_m, col=tile.col + rank_n * config.block_n)
             visit(turn, tile, first_step)
-            return next_index(turn), turn + 1, first_step + cdiv(tile.k_size, BLOCK_K)
+            return next_index(turn), turn + 1, first_step + self._steps(tile)
 
         start = (lax.axis_index("worker"), jnp.int32(0), jnp.int32(0))
         return lax.while_loop(lambda state: state[0] < count, take_turn, start)[1:]
@@ -180,76 +182,3 @@ def _by_height(tile: Tile, heights: Sequence[int], use: Callable[[int], None]) -
         use(heights[0])
     else:
         lax.switch(div(tile.rows - 1, heights[0]), [functools.partial(use, height) for height in heights])
-
-
-def launch(
-    schedule: Schedule,
-    lhs: jax.Array,
-    rhs: jax.Array,
-    table: jax.Array | None,
-    *,
-    cores: int,
-    epilogue: Epilogue | None,
-    interpret: Any,
-) -> jax.Array:
-    """Runs `schedule` on two stacks of matrices that TMA can address."""
-    problem, config = schedule.problem, schedule.config
-    geometry, interpreted, clustered = Geometry(problem, config), interpret is not None, config.cluster_size > 1
-    workers = min(cores // config.cluster_size, schedule.max_count)
-
-    def operand(extent: int, k_minor: bool, shared_by: int) -> Operand:
-        axis = "cluster" if shared_by > 1 else None
-        dtype = operand_dtype(problem)
-        return Operand.create(
-            extent, config.stages, dtype, k_minor=k_minor, multicast_axis=axis, interpreted=interpreted
-        )
-
-    queue = RoundRobin(workers) if table is None else FirstCome(workers, clustered, interpreted)
-    lhs_ring = operand(config.block_m, not problem.trans_lhs, config.cluster_n)
-    rhs_ring = operand(config.block_n, problem.trans_rhs, config.cluster_m)
-    output = Output.create(geometry, masks_rows=schedule.masks_rows, interpreted=interpreted)
-
-    def body(lhs: Ref, rhs: Ref, table: Table, out: Ref, *scratch: Any) -> None:
-        lhs_scratch, rhs_scratch, out_scratch, queue_scratch, barriers = scratch
-        bound = lhs_ring.bind(lhs, lhs_scratch), rhs_ring.bind(rhs, rhs_scratch), output.bind(out, out_scratch)
-        own_queue = queue.bind(None if table is None else table.at[COUNTER], queue_scratch)
-        block = _Block(schedule, geometry, table, own_queue, *bound, epilogue, *barriers)
-        warpgroup = lax.axis_index("warpgroup")
-        when(warpgroup == CONSUMERS)(block.produce)
-        when(warpgroup < CONSUMERS)(lambda: block.consume(warpgroup))
-
-    def landed(pieces: int) -> Any:
-        copies = pieces * (lhs_ring.stages.count + rhs_ring.stages.count)
-        return plgpu.Barrier(num_arrivals=copies, num_barriers=config.stages * CONSUMERS // geometry.sharers)
-
-    empty = functools.partial(plgpu.ClusterBarrier, collective_axes=("cluster",)) if clustered else plgpu.Barrier
-    barriers = [empty(num_arrivals=geometry.sharers, num_barriers=config.stages), landed(1)]
-    if schedule.masks_k:
-        barriers.append(landed(len(PARTIAL_PIECES)))
-    kernel = plgpu.kernel(
-        body,
-        out_type=jax.ShapeDtypeStruct(
-            (problem.out_matrices * config.split_k, problem.m, problem.n), geometry.store_dtype
-        ),
-        scratch_types=[
-            lhs_ring.stages.scratch_type(),
-            rhs_ring.stages.scratch_type(),
-            output.slots.scratch_type(),
-            queue.scratch_types(),
-            barriers,
-        ],
-        grid=(workers,),
-        grid_names=("worker",),
-        cluster=(config.cluster_size,) if clustered else (),
-        cluster_names=("cluster",) if clustered else (),
-        num_threads=CONSUMERS + 1,
-        thread_name="warpgroup",
-        kernel_name=f"jaxgemm_{problem.structure}_{config.name}",
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
-        ),
-        interpret=interpret,
-    )
-    if table is None or interpreted:
-        return kernel(lhs, rhs, table)
-    return mosaic.call_and_overwrite_last(kernel, lhs, rhs, table)  # It counts in the table.

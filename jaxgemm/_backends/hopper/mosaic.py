@@ -1,6 +1,7 @@
 """Everything that reaches below Pallas, or differs between JAX versions."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +13,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import arith, memref
-from jaxlib.mlir.dialects import llvm
+from jax.extend.mlir.dialects import arith, math, memref, vector
+from jaxlib.mlir.dialects import gpu, llvm
 
 from jaxgemm._core.integers import Int
 
@@ -21,6 +22,9 @@ from jaxgemm._core.integers import Int
 Ref = Any
 
 RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # type: ignore[attr-defined]
+
+_WGMMA, _SCALAR = plgpu.Layout.WGMMA, plgpu.Layout.WG_SPLAT(())
+_READ_ONLY: Any = {"write": False} if jax.__version_info__ >= (0, 12) else {}
 
 # Each warp holds a row, and each lane one element in 32, so that a warp's stores are contiguous.
 _ROW_PER_WARP = plgpu.Layout.TILED(plgpu.Tiling(((4, 32), (1,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
@@ -50,34 +54,145 @@ def when(condition: jax.Array | bool) -> Callable[[Callable[[], None]], None]:
     return run
 
 
+def load(ref: Ref, layout: Any, *, optimized: bool = True) -> jax.Array:
+    whole: Any = [()] if jax.__version_info__ < (0, 11) else []  # Required at first, and gone in 0.12.
+    return plgpu.load(ref, *whole, layout=layout, optimized=optimized)
+
+
+def load_transposed(ref: Ref) -> jax.Array:
+    """Reads shared memory as the transpose of an accumulator fragment."""
+    return _with_layout(load(ref.transpose((1, 0)), _transposing_layout(ref.dtype)), _WGMMA)
+
+
 def store_transposed(ref: Ref, value: jax.Array) -> None:
-    """Writes the transpose of an accumulator fragment to shared memory."""
-    # From 0.11 on, stmatrix transposes 16-bit values by itself. Otherwise lanes swap them first.
-    if value.dtype.itemsize != 2 or jax.__version_info__ < (0, 11):
-        value = plgpu.layout_cast(value, plgpu.Layout.WGMMA_TRANSPOSED)
-    ref.transpose((1, 0))[...] = value
+    ref.transpose((1, 0))[...] = _with_layout(value, _transposing_layout(value.dtype))
+
+
+def _with_layout(x: jax.Array, layout: Any) -> jax.Array:
+    if x.dtype.itemsize > 1:
+        return plgpu.layout_cast(x, layout)
+    words = lax.bitcast_convert_type(x, jnp.uint8).astype(jnp.uint32)  # Lanes cannot swap single bytes.
+    return lax.bitcast_convert_type(plgpu.layout_cast(words, layout).astype(jnp.uint8), x.dtype)
+
+
+def _transposing_layout(dtype: np.dtype) -> Any:
+    # From 0.11 on, ldmatrix and stmatrix transpose 16-bit values by themselves. Otherwise lanes swap them.
+    return _WGMMA if dtype.itemsize == 2 and jax.__version_info__ >= (0, 11) else plgpu.Layout.WGMMA_TRANSPOSED
+
+
+def load_clamped(array: Ref, matrix: Int, start: Int, size: int, layout: Any) -> jax.Array:
+    """`array[matrix, start : start + size]`, with the row's last element for those past its end."""
+
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.RefType(**_READ_ONLY), _SCALAR, _SCALAR),
+        return_type=plgpu.ShapeDtypeStruct((size,), array.dtype, layout),
+    )
+    def gather(_: Any, array: ir.Value, matrix: Any, start: Any) -> Any:
+        kind, first = ir.MemRefType(array.type), _index(start)
+        last = mgpu.c(kind.shape[1] - 1, ir.IndexType.get())
+        return mgpu.FragmentedArray.splat(
+            mgpu.c(0, kind.element_type), (size,), layout.to_mgpu(), is_signed=is_signed
+        ).foreach(
+            lambda _, at: memref.load(array, [_index(matrix), arith.minui(arith.addi(first, at[0]), last)]),
+            create_array=True,
+            is_signed=is_signed,
+        )
+
+    is_signed = mgpu.utils.is_signed(array.dtype)
+    return gather(array, jnp.int32(matrix), jnp.int32(start))
 
 
 def copy_masked(source: Ref, out: Ref, matrix: Int, row: Int, col: Int, rows: Int, cols: Int) -> None:
-    """Writes `source[:rows, :cols]` to `out[matrix, row:, col:]`. Pallas has no masked store."""
-    whole: Any = [()] if jax.__version_info__ < (0, 11) else []  # Required at first, and gone in 0.12.
-    value = plgpu.load(source, *whole, layout=_ROW_PER_WARP, optimized=False)
-    scalar = plgpu.Layout.WG_SPLAT(())
+    """Writes `source[:rows, :cols]` to `out[matrix, row:, col:]`."""
+    store_masked(out, (matrix, row, col), (rows, cols), load(source, _ROW_PER_WARP, optimized=False), _ROW_PER_WARP)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _ROW_PER_WARP, *[scalar] * 5))
-    def store(_: Any, out: ir.Value, value: Any, *scalars: Any) -> None:
-        matrix, row, col, rows, cols = (x.registers.flat[0] for x in scalars)
-        matrix, row, col = (arith.index_castui(ir.IndexType.get(), x) for x in (matrix, row, col))
 
-        def below(index: ir.Value, limit: ir.Value) -> ir.Value:
-            return arith.cmpi(arith.CmpIPredicate.slt, arith.index_cast(limit.type, index), limit)
+def store_masked(out: Ref, corner: Sequence[Int], limits: Sequence[Int], value: jax.Array, layout: Any) -> None:
+    """Writes the part of `value` below `limits` along the last axes of `out`. Pallas has no masked store."""
+    leading = len(corner) - len(limits)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, [_SCALAR] * len(corner), [_SCALAR] * len(limits)))
+    def store(_: Any, out: ir.Value, value: Any, corner: Any, limits: Any) -> None:
+        corner = list(map(_index, corner))
+
+        def below(index: ir.Value, limit: Any) -> ir.Value:
+            bound = limit.registers.flat[0]
+            return arith.cmpi(arith.CmpIPredicate.slt, arith.index_cast(bound.type, index), bound)
 
         @value.foreach
-        def store_element(element: ir.Value, at: tuple[ir.Value, ir.Value]) -> None:
-            with mgpu.when(arith.andi(below(at[0], rows), below(at[1], cols))):
-                memref.store(element, out, [matrix, arith.addi(row, at[0]), arith.addi(col, at[1])])
+        def store_element(element: ir.Value, at: Sequence[ir.Value]) -> None:
+            with mgpu.when(functools.reduce(arith.andi, map(below, at, limits))):
+                memref.store(element, out, [*corner[:leading], *map(arith.addi, corner[leading:], at)])
 
-    store(out, value, *map(jnp.int32, (matrix, row, col, rows, cols)))
+    store(out, value, list(map(jnp.int32, corner)), list(map(jnp.int32, limits)))
+
+
+def _index(scalar: Any) -> ir.Value:
+    return arith.index_castui(ir.IndexType.get(), scalar.registers.flat[0])
+
+
+def instruction(name: str, *xs: jax.Array) -> jax.Array:
+    """Applies a PTX instruction to each element of f32 fragments. Pallas offers few, and all or none of them."""
+    return _elementwise(mgpu.FragmentedArray._lift_fast_instr(name), xs)
+
+
+def library_function(name: str, *xs: jax.Array) -> jax.Array:
+    """The same with an operation of MLIR's math dialect."""
+    return _elementwise(mgpu.FragmentedArray._lift_fast_instr(getattr(math, name)), xs)
+
+
+def _elementwise(operation: Callable[..., ir.Value], xs: Sequence[jax.Array]) -> jax.Array:
+    like = plgpu.ShapeDtypeStruct(xs[0].shape, xs[0].dtype, _WGMMA)
+    return plgpu.inline_mgpu(arg_types=(_WGMMA,) * len(xs), return_type=like)(
+        lambda _, first, *rest: first._pointwise(operation, *rest)
+    )(*xs)
+
+
+def reduce_across_warps(reduction: str, x: jax.Array, scratch: Ref) -> jax.Array:
+    """Reduces a fragment's rows. For that, Pallas would have all warpgroups share one scratch buffer."""
+    like = plgpu.ShapeDtypeStruct(x.shape[1:], x.dtype, _WGMMA.reduce(0))
+    return plgpu.inline_mgpu(arg_types=(_WGMMA, plgpu.RefType()), return_type=like)(
+        lambda _, x, scratch: x.reduce("add" if reduction == "sum" else reduction, 0, scratch)
+    )(x, scratch)
+
+
+def even_and_odd_columns(x: jax.Array) -> Sequence[jax.Array]:
+    """`x[:, 0::2], x[:, 1::2]` of an f32 fragment.
+
+    Of 16 columns, lane q of a quad has pairs q and q + 4, and needs pairs 2q and 2q + 1. In each
+    of two rounds it hands over one of its pairs and receives one.
+    """
+    like = plgpu.ShapeDtypeStruct((x.shape[0], x.shape[1] // 2), x.dtype, _WGMMA)
+
+    @plgpu.inline_mgpu(arg_types=(_WGMMA,), return_type=(like, like))
+    def separate(_: Any, x: Any) -> Any:
+        i32, lane = ir.IntegerType.get_signless(32), mgpu.utils.thread_idx()
+
+        def bits(mask: int) -> ir.Value:
+            return arith.andi(lane, mgpu.c(mask, i32))
+
+        is_odd, is_high = (arith.cmpi(arith.CmpIPredicate.ne, bits(bit), mgpu.c(0, i32)) for bit in (1, 2))
+        first = arith.ori(arith.ori(bits(28), arith.shli(bits(1), mgpu.c(1, i32))), arith.extui(i32, is_high))
+        sources = first, arith.xori(first, mgpu.c(1, i32))
+
+        def exchange(left: ir.Value, right: ir.Value, half: int) -> ir.Value:
+            left, right = (vector.extract(pair, [], [half]) for pair in (left, right))
+            sent = arith.select(is_odd, right, left), arith.select(is_odd, left, right)
+            width = mgpu.c(32, i32)
+            a, b = (gpu.shuffle(value, source, width, "idx")[0] for value, source in zip(sent, sources, strict=True))
+            return vector.from_elements(
+                x.registers.flat[0].type, [arith.select(is_high, b, a), arith.select(is_high, a, b)]
+            )
+
+        pairs = x.registers[:, 0::2], x.registers[:, 1::2]
+        return tuple(
+            mgpu.FragmentedArray(
+                _registers=np.frompyfunc(exchange, 3, 1)(*pairs, half), _layout=x.layout, _is_signed=None
+            )
+            for half in (0, 1)
+        )
+
+    return separate(x)
 
 
 def draw_ticket(counter: Ref, ticket: Ref) -> None:
@@ -101,7 +216,12 @@ def in_first_block(ref: Ref) -> Ref:
     return cluster_ref(ref, {"cluster": jnp.int32(0)})
 
 
-def call_and_overwrite_last(kernel: Any, *operands: jax.Array) -> jax.Array:
-    """Calls a kernel that writes to its last operand. XLA copies that one if it has other readers."""
+def call_and_overwrite(kernel: Any, read: Any, written: Any) -> tuple[Any, Any]:
+    """Returns `kernel(read, written)`, and what `written` then holds. XLA copies what has other readers."""
     kernel = getattr(kernel, "fun", kernel)  # JAX 0.10 cannot pass a reference through its vmap wrapper.
-    return jax.jit(lambda *xs: kernel(*xs[:-1], jax.new_ref(xs[-1])))(*operands)
+
+    def call(read: Any, written: Any) -> tuple[Any, Any]:
+        refs = jax.tree.map(jax.new_ref, written)
+        return kernel(read, refs), jax.tree.map(jax.ref.freeze, refs)
+
+    return jax.jit(call)(read, written)

@@ -7,14 +7,14 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxgemm._backends.hopper.limits import PANEL_BYTES
+from jaxgemm._backends.hopper.limits import CONSUMERS, PANEL_BYTES, Geometry
 from jaxgemm._backends.hopper.mosaic import Ref, RefUnion, SquareTiling
 from jaxgemm._core.integers import Int
 
 
 @dataclasses.dataclass(frozen=True)
 class Panels:
-    """`slots` matrices of [rows, cols], each stored as 128-byte-wide panels, one after another.
+    """`slots` matrices of [rows, cols], each stored as panels up to 128 bytes wide, one after another.
 
     A copy through a tiled view would need an array that the tiles divide, and a first row that
     is a multiple of 8. So TMA sees bare swizzled panels, while wgmma and register transfers see
@@ -30,7 +30,7 @@ class Panels:
 
     @property
     def width(self) -> int:
-        return PANEL_BYTES // self.dtype.itemsize
+        return min(PANEL_BYTES // self.dtype.itemsize, self.cols)
 
     @property
     def count(self) -> int:
@@ -40,7 +40,7 @@ class Panels:
         shape = (self.slots, self.rows, self.cols)
         if self.interpreted:
             return plgpu.SMEM(shape, self.dtype)
-        swizzle = plgpu.SwizzleTransform(PANEL_BYTES)  # type: ignore[abstract]
+        swizzle = plgpu.SwizzleTransform(self.width * self.dtype.itemsize)  # type: ignore[abstract]
         tiling = (8 if self.count == 1 else self.rows, self.width)
         tiled = plgpu.TilingTransform(SquareTiling(tiling) if tiling == (64, 64) else tiling)  # type: ignore[abstract]
         return RefUnion(
@@ -61,3 +61,9 @@ class Panels:
         if self.interpreted:
             return self.refs.at[slot, rows, pl.ds(index * self.width, self.width)]
         return self.refs[0].at[slot * self.count + index, rows]
+
+
+def chunk_slots(geometry: Geometry, dtype: np.dtype, interpreted: bool) -> Panels:
+    """Each consumer's slots for chunks of a matrix like the output."""
+    rows, cols = geometry.chunk_shape[:: -1 if geometry.config.swap else 1]
+    return Panels(CONSUMERS * geometry.store_slots, rows, cols, dtype, interpreted)

@@ -1,78 +1,79 @@
 """Runs a problem on the Hopper kernel, with the XLA steps that some problems need around it."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxgemm._backends.hopper import kernel, rescale
-from jaxgemm._backends.hopper.limits import PANEL_BYTES, is_addressable, operand_dtype
-from jaxgemm._backends.hopper.output import Epilogue
+from jaxgemm._backends.hopper import copies, rescale
+from jaxgemm._backends.hopper.launch import launch
+from jaxgemm._backends.hopper.limits import Geometry, kernel_ports, needs_rescaling
 from jaxgemm._core.config import Config
+from jaxgemm._core.epilogue import Port
 from jaxgemm._core.problem import Problem
 from jaxgemm._schedules import schedule_for
-from jaxgemm._schedules.groups import group_of_rows
 
 
 def run(
     problem: Problem,
     config: Config,
     lhs: jax.Array,
-    rhs: jax.Array,
-    bounds: jax.Array | None = None,
+    rhs: Sequence[jax.Array],
+    bounds: Sequence[jax.Array],
+    operands: Sequence[jax.Array],
     *,
     cores: int,
-    epilogue: Epilogue | None = None,
     interpret: Any = None,
-) -> jax.Array:
-    """Computes `epilogue(lhs @ rhs)` on operands laid out as `Problem` describes.
+) -> list[jax.Array]:
+    """Computes the product, or each result of its epilogue, from arrays laid out as `Problem` describes.
 
-    The epilogue is an elementwise function of the f32 sums.
+    `rhs` has two arrays where a gate is not packed, and `bounds` has one if the product is ragged.
     """
-    dtype, split = operand_dtype(problem), config.split_k > 1
-    if dtype == jnp.float16 and lhs.dtype != rhs.dtype:
-        wide = int(rhs.dtype != dtype)
-        operands = [lhs, rhs]
-        operands[wide], exponents = rescale.into_float16(problem, operands[wide], bounds)
-        scaled = dataclasses.replace(problem, lhs_dtype=dtype, rhs_dtype=dtype, out_dtype=np.dtype(jnp.float32))
-        out = run(scaled, config, operands[0], operands[1], bounds, cores=cores, interpret=interpret)
-        return _finish(problem, jnp.ldexp(out, exponents), bounds, epilogue)
+    if needs_rescaling(problem):
+        half, wide, factors = np.dtype(jnp.float16), int(problem.rhs_dtype == jnp.float32), [lhs, *rhs]
+        factors[wide], exponents = rescale.into_float16(problem, factors[wide], *bounds)
+        scaled = dataclasses.replace(problem, lhs_dtype=half, rhs_dtype=half, out_dtype=np.dtype(jnp.float32))
+        (out,) = run(scaled, config, factors[0], factors[1:], bounds, [], cores=cores, interpret=interpret)
+        return [jnp.ldexp(out, exponents).astype(problem.out_dtype)]
 
     with jax.enable_x64(False):
-        schedule = schedule_for(problem, config)
-        out = kernel.launch(
-            schedule,
-            _as_stack(problem, lhs),
-            _as_stack(problem, rhs),
-            schedule.table(bounds),
-            cores=cores,
-            epilogue=None if split else epilogue,
-            interpret=interpret,
-        )
-    if not split:
-        return out.reshape(problem.out_shape)
-    parts = out.reshape(*problem.out_shape[:-2], config.split_k, problem.m, problem.n)
-    return _finish(problem, parts.sum(-3), bounds, epilogue)
+        staged, lhs, rhs, bounds = copies.factors(problem, lhs, rhs, bounds)
+        schedule, geometry = schedule_for(staged, config), Geometry(staged, config)
+        ports = problem.epilogue.operands if problem.epilogue else ()
+        operands = [x for port, whole in zip(ports, operands, strict=True) for x in _operand(geometry, port, whole)]
+        table = schedule.table(bounds[0] if bounds else None)
+        outputs = iter(launch(schedule, lhs, rhs, operands, table, cores=cores, interpret=interpret))
+    if problem.epilogue:
+        return [
+            _result(geometry, port, [next(outputs) for _ in kernel_ports(problem, port)])
+            for port in problem.epilogue.results
+        ]
+    parts = next(outputs).reshape(*problem.out_shape[:-2], config.split_k, problem.m, problem.n)
+    return [(parts.sum(-3) if config.split_k > 1 else parts.squeeze(-3)).astype(problem.out_dtype)]
 
 
-def _finish(problem: Problem, sums: jax.Array, bounds: jax.Array | None, epilogue: Epilogue | None) -> jax.Array:
-    """Does on whole arrays what the kernel does to a tile that is complete."""
-    if epilogue is not None:
-        sums = epilogue(sums)
-        if bounds is not None and problem.structure == "ragged_m":
-            sums = jnp.where((group_of_rows(bounds, problem.m) < problem.groups)[..., None], sums, 0)
-    return sums.astype(problem.out_dtype)
+def _operand(geometry: Geometry, port: Port, x: jax.Array) -> list[jax.Array]:
+    """Turns `[batch, groups, m, n]` into what the kernel reads, for each of `kernel_ports`."""
+    own, *other = kernel_ports(geometry.problem, port)
+    stack, m, n = x.shape[0] * x.shape[1], x.shape[2], x.shape[3] // (1 + port.packed)
+    is_interleaved = geometry.epilogue.packing == "interleaved"
+    x = x.astype(own.dtype).reshape(stack, m, *((n,) if not port.packed else (n, 2) if is_interleaved else (2, n)))
+    arrays = list(jnp.unstack(x, axis=3 if is_interleaved else 2)) if other else [x]
+    if not port.is_matrix:
+        return [x.reshape(stack, m * n) for x in arrays]
+    if geometry.is_in_words(own):
+        arrays = [lax.bitcast_convert_type(x, jnp.uint32)]
+    return list(map(copies.with_aligned_rows, arrays))
 
 
-def _as_stack(problem: Problem, x: jax.Array) -> jax.Array:
-    """Flattens to 3 axes, and pads with zeros what TMA cannot address."""
-    x = x.reshape(-1, *x.shape[-2:]).astype(operand_dtype(problem))
-    _, rows, width = x.shape
-    # Mosaic drops an axis of length 1 from a one-row copy, and so would read that row for the
-    # pieces of a partial step that lie past the end.
-    more_rows = int(rows == 1 and problem.structure == "ragged_k")
-    # A copy that is made anyway may as well align the rows to whole cache lines.
-    more_columns = 0 if is_addressable(width, x.dtype) else -width % (PANEL_BYTES // x.dtype.itemsize)
-    return jnp.pad(x, ((0, 0), (0, more_rows), (0, more_columns)))
+def _result(geometry: Geometry, port: Port, arrays: Sequence[jax.Array]) -> jax.Array:
+    x = arrays[0]
+    if len(arrays) == 2:
+        x = jnp.stack(arrays, -1 if geometry.epilogue.packing == "interleaved" else -2)
+    elif geometry.is_in_words(port):
+        x = lax.bitcast_convert_type(x, port.dtype)
+    return x.reshape(geometry.problem.result_shape(port)).astype(port.dtype)

@@ -55,14 +55,14 @@ class FirstCome(RoundRobin):
     counter: Ref = None
     tickets: Ref = None  # Written by the first block of the cluster, and read by all its producers.
     mail: Ref = None  # Written by a producer, and read by its consumers.
-    drawn: Ref = None
+    drawn: Ref = None  # Only in a cluster.
     posted: Ref = None
     taken: Ref = None
 
     def scratch_types(self) -> list[Any]:
         return [
             plgpu.SMEM((2, _SLOTS), jnp.int32),
-            plgpu.ClusterBarrier(collective_axes=("cluster",)) if self.clustered else plgpu.Barrier(),
+            plgpu.ClusterBarrier(collective_axes=("cluster",)) if self.clustered else None,
             plgpu.Barrier(num_barriers=_SLOTS),
             plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=_SLOTS),
         ]

@@ -12,7 +12,7 @@ from jaxgemm._schedules.groups import group_of_rows
 _LARGEST_EXPONENT = 15  # Leaves room to round up without overflowing.
 
 
-def into_float16(p: Problem, x: jax.Array, bounds: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+def into_float16(p: Problem, x: jax.Array, bounds: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
     """Scales an operand down. Also returns the exponents that scale the product up again."""
     size = jnp.where(jnp.isfinite(x), jnp.abs(x), 0)
     if bounds is None:

@@ -1,0 +1,69 @@
+"""The pieces in which a consumer works through its part of a tile's output."""
+
+import dataclasses
+import itertools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from jaxgemm._backends.hopper.limits import SLAB, Geometry
+from jaxgemm._backends.hopper.mosaic import Ref
+from jaxgemm._core.epilogue import Port
+from jaxgemm._core.integers import Int, div, rem
+from jaxgemm._schedules.tile import Tile
+
+
+class Chunk(NamedTuple):
+    number: int
+    a: int  # Its corner in the consumer's part, along wgmma's axes.
+    b: int
+    row: Int  # Its corner in the output matrix.
+    col: Int
+    rows: Int  # How many rows its tile has from there on.
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """What one consumer computes of one tile."""
+
+    geometry: Geometry
+    tile: Tile
+    consumer: Int
+    a_start: Int
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        """Top to bottom, so that those which a short tile lacks come last."""
+        g, tile = self.geometry, self.tile
+        slabs, widths = range(0, g.part_shape[0], SLAB), range(0, g.part_shape[1], g.chunk_width)
+        col, sums = div(tile.col, g.epilogue.sums), g.epilogue.sums
+        if g.config.swap:
+            corners = [(a, b, b, div(self.a_start, sums) + a) for b, a in itertools.product(widths, slabs)]
+        else:
+            corners = [(a, b, self.a_start + a, b) for a, b in itertools.product(slabs, widths)]
+        return [
+            Chunk(i, a, b, tile.row + down, col + right, tile.rows - down)
+            for i, (a, b, down, right) in enumerate(corners)
+        ]
+
+    @property
+    def group(self) -> Int:
+        p = self.geometry.problem
+        return rem(self.tile.out if p.structure == "ragged_k" else self.tile.rhs, p.groups)
+
+    def matrix(self, port: Port) -> Int:
+        """Where the tile's values are in an operand's stack."""
+        p = self.geometry.problem
+        batch = div(self.tile.out, p.groups if p.structure == "ragged_k" else 1) if port.has_batch else 0
+        return batch * p.groups + self.group if port.has_groups and p.structure != "dense" else batch
+
+    def extent(self, chunk: Chunk) -> tuple[Int, Int]:
+        """The rows and columns from a chunk's corner to the end of its tile or matrix."""
+        p = self.geometry.problem
+        return jnp.minimum(chunk.rows, p.m - chunk.row), p.out_n - chunk.col
+
+
+def window(array: Ref, half: int, matrix: Int, row: Int, rows: int, col: Int, cols: int) -> Any:
+    """Part of `[stack, m, n]`, or of one half of `[stack, m, 2, n]`."""
+    return array.at[matrix, pl.ds(row, rows), *[half] * (array.ndim - 3), pl.ds(col, cols)]

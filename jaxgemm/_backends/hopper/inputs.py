@@ -1,0 +1,151 @@
+"""An epilogue's operands on their way to registers.
+
+Each starts loading before its tile's K loop, so that the latency is hidden.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxgemm._backends.hopper import arithmetic, mosaic
+from jaxgemm._backends.hopper.chunks import Chunk, Part, window
+from jaxgemm._backends.hopper.instructions import wide_dtype
+from jaxgemm._backends.hopper.limits import CONSUMERS, SLAB, Geometry
+from jaxgemm._backends.hopper.mosaic import Ref, when
+from jaxgemm._backends.hopper.panels import Panels, chunk_slots
+from jaxgemm._core.epilogue import Port
+
+_WGMMA = plgpu.Layout.WGMMA
+
+
+def input_for(geometry: Geometry, port: Port, *, masks_rows: bool, interpreted: bool) -> "Scalar":
+    if port.is_matrix:
+        return Matrix(geometry, port, interpreted, masks_rows=masks_rows)
+    kind = StagedVector if geometry.is_staged(port) else Vector if port.has_m or port.has_n else Scalar
+    return kind(geometry, port, interpreted)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scalar:
+    """One value per matrix, in an array `[stack, 1]`. The other kinds of operand follow its steps."""
+
+    geometry: Geometry
+    port: Port
+    interpreted: bool
+    array: Ref = None
+    scratch: Any = None
+
+    def scratch_types(self) -> Any:
+        return []
+
+    def bind(self, array: Ref, scratch: Any) -> "Scalar":
+        return dataclasses.replace(self, array=array, scratch=scratch)
+
+    def start(self, part: Part) -> Any:
+        """Starts loading. What it returns stays in registers during the K loop."""
+        return self.array[part.matrix(self.port), 0]
+
+    def stage(self, part: Part, held: Any) -> None:
+        """Puts that in shared memory, if it must change hands."""
+
+    def read(self, part: Part, chunk: Chunk, held: Any) -> list[jax.Array]:
+        return [self._broadcast(arithmetic.widen(held), ())]
+
+    def refill(self, part: Part, chunk: Chunk) -> None:
+        """Every thread has read `chunk`."""
+
+    def _broadcast(self, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(x, self.geometry.chunk_shape, axes), _WGMMA)
+
+
+class Vector(Scalar):
+    """`[stack, length]` along the accumulator's rows, of which a thread has only two per slab."""
+
+    def start(self, part: Part) -> jax.Array:
+        return self._load(part, self.geometry.part_shape[0], _WGMMA.reduce(1))
+
+    def read(self, part: Part, chunk: Chunk, held: jax.Array) -> list[jax.Array]:
+        return [self._broadcast(arithmetic.widen(held[chunk.a : chunk.a + SLAB]), (0,))]
+
+    def _load(self, part: Part, size: int, layout: Any) -> jax.Array:
+        first, matrix = part.chunks[0], part.matrix(self.port)
+        start = first.row if self.port.has_m else first.col
+        if self.interpreted:
+            return self.array[matrix].at[start + jnp.arange(size)].get(mode="clip")
+        return mosaic.load_clamped(self.array, matrix, start, size, layout)
+
+
+class StagedVector(Vector):
+    """The same along its columns. A thread needs too many of those to hold, so each fetches one or two for all."""
+
+    def scratch_types(self) -> Any:
+        return plgpu.SMEM((CONSUMERS, self.geometry.staged_length), wide_dtype(self.port.dtype))
+
+    def start(self, part: Part) -> jax.Array:
+        size = self.geometry.staged_length
+        return self._load(part, size, plgpu.Layout.WG_STRIDED((size,), vec_size=1))
+
+    def stage(self, part: Part, held: jax.Array) -> None:
+        self.scratch[part.consumer] = arithmetic.widen(held)
+
+    def read(self, part: Part, chunk: Chunk, held: jax.Array) -> list[jax.Array]:
+        own = self.scratch.at[part.consumer, pl.ds(chunk.b, self.geometry.chunk_width)]
+        return [self._broadcast(mosaic.load(own, _WGMMA.reduce(0), optimized=False), (1,))]
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix(Scalar):
+    """A value per element. Each consumer fetches its own chunks by TMA, a few ahead."""
+
+    masks_rows: bool = False
+
+    def scratch_types(self) -> Any:
+        copies = sum(slots.count for slots in self._slots)
+        landed = plgpu.Barrier(num_arrivals=copies, num_barriers=CONSUMERS * self.geometry.store_slots)
+        return [slots.scratch_type() for slots in self._slots], landed
+
+    def start(self, part: Part) -> None:
+        for chunk in part.chunks:
+            if chunk.number < self.geometry.store_slots:
+                self._fetch(part, chunk)
+            elif not self.interpreted:  # The slots alone are too few to hide the latency of HBM.
+                for source, _ in self._copies(part, chunk):
+                    plgpu.async_prefetch(source)
+
+    def read(self, part: Part, chunk: Chunk, held: None) -> list[jax.Array]:
+        slot = self._slot(part, chunk)
+        plgpu.barrier_wait(self.scratch[1].at[slot])
+        refs = [slots.matrix(slot) for slots in self._slots]
+        values = [mosaic.load_transposed(ref) if self.geometry.config.swap else ref[...] for ref in refs]
+        return arithmetic.unpack(values[0], self.port.dtype) if self.geometry.is_in_words(self.port) else values
+
+    def refill(self, part: Part, chunk: Chunk) -> None:
+        for later in part.chunks[chunk.number + self.geometry.store_slots :][:1]:
+            self._fetch(part, later)
+
+    @property
+    def _slots(self) -> list[Panels]:
+        streams = [chunk_slots(self.geometry, dtype, self.interpreted) for dtype in self.geometry.streams(self.port)]
+        return list(map(Panels.bind, streams, self.scratch[0])) if self.scratch else streams
+
+    def _slot(self, part: Part, chunk: Chunk) -> Any:
+        return part.consumer * self.geometry.store_slots + chunk.number % self.geometry.store_slots
+
+    def _copies(self, part: Part, chunk: Chunk) -> list[tuple[Ref, Ref]]:
+        matrix, slot = part.matrix(self.port), self._slot(part, chunk)
+        return [
+            (window(self.array, half, matrix, chunk.row, s.rows, chunk.col + i * s.width, s.width), s.panel(slot, i))
+            for half, s in enumerate(self._slots)
+            for i in range(s.count)
+        ]
+
+    def _fetch(self, part: Part, chunk: Chunk) -> None:
+        @when(chunk.rows > 0 if self.masks_rows else True)
+        def _() -> None:
+            for source, target in self._copies(part, chunk):
+                plgpu.copy_gmem_to_smem(source, target, self.scratch[1].at[self._slot(part, chunk)])

@@ -1,0 +1,105 @@
+"""A reduction's way out: each chunk writes one vector, and XLA combines those in a fixed order."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxgemm._backends import xla
+from jaxgemm._backends.hopper import mosaic
+from jaxgemm._backends.hopper.chunks import Chunk, Part
+from jaxgemm._backends.hopper.instructions import wide_dtype
+from jaxgemm._backends.hopper.limits import CONSUMERS, EXCHANGE_LENGTH, Geometry
+from jaxgemm._backends.hopper.mosaic import Ref, when
+from jaxgemm._core.epilogue import Port
+from jaxgemm._core.integers import Int, cdiv, div
+
+
+@dataclasses.dataclass(frozen=True)
+class Partials:
+    """An array `[stack, vectors, length]`. A reduction of both axes starts with the cheaper one."""
+
+    geometry: Geometry
+    port: Port
+    masks_rows: bool
+    interpreted: bool
+    array: Ref = None
+    scratch: Any = None
+
+    @property
+    def out_type(self) -> jax.ShapeDtypeStruct:
+        p = self.geometry.problem
+        if self._reduces_rows:
+            shape = cdiv(p.m, self._spacing) + p.groups * self.masks_rows, p.out_n
+        else:
+            shape = cdiv(p.out_n, self._spacing), p.m
+        return jax.ShapeDtypeStruct((p.out_matrices, *shape), wide_dtype(self.port.dtype))
+
+    @property
+    def initial(self) -> jax.Array | None:
+        """What the array must hold beforehand, where the kernel leaves gaps."""
+        like = self.out_type
+        return jnp.full(like.shape, xla.identity_of(self.port.reduction, like.dtype)) if self.masks_rows else None
+
+    def combine(self, partials: jax.Array) -> jax.Array:
+        assert self.port.reduction
+        return xla.reduce(self.port.reduction, partials, (1,) if self.port.has_m or self.port.has_n else (1, 2))
+
+    def scratch_types(self) -> Any:
+        crosses = self.geometry.crosses_warps(self.port)
+        return [plgpu.SMEM((CONSUMERS, EXCHANGE_LENGTH), wide_dtype(self.port.dtype))] * crosses
+
+    def bind(self, array: Ref, scratch: Any) -> "Partials":
+        return dataclasses.replace(self, array=array, scratch=scratch)
+
+    def write(self, part: Part, chunk: Chunk, x: jax.Array) -> None:
+        g, (rows, cols), reduction = self.geometry, part.extent(chunk), self.port.reduction
+        axis = int(not g.crosses_warps(self.port))
+        if self._reduces_rows:
+            # Groups start at any row, so two may share a multiple of the spacing.
+            vector = div(chunk.row, self._spacing) + (part.group if self.masks_rows else 0)
+            terms, start, length, is_even = (
+                rows,
+                chunk.col,
+                cols,
+                not self.masks_rows and g.problem.m % x.shape[axis] == 0,
+            )
+        else:
+            vector = div(chunk.col, self._spacing)
+            terms, start, length, is_even = cols, chunk.row, rows, g.problem.out_n % x.shape[axis] == 0
+        if not is_even:
+            index = plgpu.broadcasted_iota(jnp.int32, x.shape, axis, layout=plgpu.Layout.WGMMA)
+            x = jnp.where(index < terms, x, xla.identity_of(reduction, x.dtype))
+
+        assert reduction
+        if axis == 0 and not self.interpreted:
+            x = mosaic.reduce_across_warps(reduction, x, self.scratch[0].at[part.consumer])
+        else:
+            x = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}[reduction](x, axis)  # type: ignore[operator]
+
+        @when((terms > 0) & (part.tile.k_size > 0) if self.masks_rows else terms > 0)
+        def _() -> None:
+            if not self.interpreted:
+                mosaic.store_masked(
+                    self.array, (part.tile.out, vector, start), (length,), x, plgpu.Layout.WGMMA.reduce(axis)
+                )
+                return
+
+            @pl.loop(0, jnp.clip(length, 0, len(x)))
+            def _(i: Int) -> None:
+                self.array[part.tile.out, vector, start + i] = x[i]
+
+    @property
+    def _reduces_rows(self) -> bool:
+        return self.geometry.config.swap != self.geometry.crosses_warps(self.port)
+
+    @property
+    def _spacing(self) -> int:
+        """The least distance between the corners of chunks, along the axis that is reduced."""
+        g = self.geometry
+        size = g.chunk_shape[not g.crosses_warps(self.port)]
+        return math.gcd(size, g.config.heights[0]) if self._reduces_rows else size

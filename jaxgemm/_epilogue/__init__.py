@@ -1,0 +1,1 @@
+"""Turns elementwise JAX functions into functions of one element, and differentiates those."""

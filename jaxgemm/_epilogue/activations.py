@@ -1,0 +1,64 @@
+"""Activations by name, and how a gated block applies one."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Activation = str | Callable[..., Any]
+
+_JAX_NAMES = """
+    celu elu gelu hard_sigmoid hard_silu hard_swish hard_tanh identity leaky_relu log_sigmoid mish relu relu6 selu
+    sigmoid silu soft_sign softplus sparse_plus sparse_sigmoid squareplus swish tanh
+"""
+
+
+def _gelu(x: jax.Array) -> jax.Array:
+    """`jax.nn.gelu`, arranged as multiply-adds. That saves a quarter of its instructions and its derivative's."""
+    scale = math.sqrt(2 / math.pi)
+    x = x.astype(jnp.result_type(x, 0.5))
+    return x * (0.5 * jnp.tanh(x * (0.044715 * scale * jnp.square(x) + scale)) + 0.5)
+
+
+_BY_NAME: dict[str, Callable[..., Any]] = {name: getattr(jax.nn, name) for name in _JAX_NAMES.split()} | {
+    "gelu": _gelu,
+    "gelu_exact": lambda x: jax.nn.gelu(x, approximate=False),
+    "squared_relu": lambda x: jnp.square(jax.nn.relu(x)),
+}
+
+
+def checked(activation: Any) -> Activation:
+    """Returns a name where there is one, since a name cannot capture arrays and so may key a cache."""
+    if activation is None:
+        return "identity"
+    if isinstance(activation, str):
+        if activation not in _BY_NAME:
+            raise ValueError(
+                f"activation must be a function or one of {', '.join(sorted(_BY_NAME))}, got {activation!r}"
+            )
+        return activation
+    if not callable(activation):
+        raise TypeError(f"activation must be a name or a function, got {activation!r}")
+    return next((name for name in _JAX_NAMES.split() if activation is getattr(jax.nn, name)), activation)
+
+
+def activate(activation: Activation, *inputs: jax.Array) -> jax.Array:
+    """`activation(x)`, or for a gate and an up projection, `activation(gate) * up` or `activation(gate, up)`."""
+    function = _BY_NAME[activation] if isinstance(activation, str) else activation
+    count = 1 if isinstance(activation, str) else _required_arguments(function)
+    if count > len(inputs):
+        expected = "one argument, or two in a gated block"
+        raise TypeError(f"activation must take {expected}, got {function!r}, which needs {count}")
+    out = function(*inputs[:count])
+    if not isinstance(out, jax.Array) or out.shape != inputs[0].shape:
+        raise ValueError(f"activation must return one array of shape {inputs[0].shape}, got {out!r}")
+    return out * inputs[1] if count < len(inputs) else out
+
+
+def _required_arguments(function: Callable[..., Any]) -> int:
+    parameters = inspect.signature(function).parameters.values()
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return max(sum(p.default is p.empty for p in positional), 1)

@@ -1,0 +1,1 @@
+"""Products with epilogues: the primitive, its derivative and its lowering."""

@@ -1,0 +1,189 @@
+"""A product and its epilogue, with a label for each axis of each array."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgemm._core.epilogue import Program, Reduction
+from jaxgemm._epilogue import scalar
+from jaxgemm._product.options import Options
+from jaxgemm._product.sharding import Split
+from jaxgemm._product.spec import GATE, GROUP, ROW, Labels, Spec, within, without
+
+T = TypeVar("T")
+
+# When a result takes over an operand's memory: if the program was donated such an array, unless
+# the program was lent one, or regardless. XLA first copies an operand that it still needs.
+InPlace = Literal["donated", "temporary", "always"]
+
+RESIDUAL_NAME = "jaxgemm_residual"
+
+
+class Result(NamedTuple):
+    labels: Labels
+    dtype: np.dtype
+    reduction: Reduction | None = None  # Over the labels that it lacks.
+
+
+class Arrays(NamedTuple):
+    """A stage's arrays, or something about each of them."""
+
+    factors: Sequence[Any]  # lhs, then each rhs.
+    operands: Sequence[Any]
+    bounds: Sequence[Any]  # One if ragged.
+
+    @property
+    def flat(self) -> list[Any]:
+        return [*self.factors, *self.operands, *self.bounds]
+
+    def product(self, index: int = 0) -> list[Any]:
+        return [self.factors[0], self.factors[1 + index], *self.bounds]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """Multiplies lhs by no, one or two rhs, and applies `function` to each element.
+
+    `function` gets an element of each product and then of each operand, and returns one for each
+    result. An array with a `GATE` axis counts as two. An operand with `GROUP` in place of `ROW`
+    gives each row its group's values. Rows in no group are zero in every result, and take no
+    part in reductions.
+
+    With no product, `spec` has only `out` and `bounds`, and some operand has all of `out`.
+    `options.out_dtype` is the dtype of the products.
+    """
+
+    spec: Spec
+    products: int
+    operands: tuple[Labels, ...]
+    results: tuple[Result, ...]
+    options: Options
+    program: Program
+    function: scalar.Function = dataclasses.field(compare=False)  # The program, with its derivative.
+    approximate: bool = False  # See `Epilogue`.
+    in_place: InPlace = "donated"
+    residual_name: str = RESIDUAL_NAME
+
+    @classmethod
+    def bare(cls, spec: Spec, options: Options, products: int = 1, **fields: Any) -> "Stage":
+        """Returns each product as it is."""
+        results = (Result(spec.out, options.out_dtype),) * products
+        program = Program.identity(*[options.out_dtype] * products * width(spec.out))
+        return cls(spec, products, (), results, options, program, lambda *sums: sums, **fields)
+
+    def computing(
+        self, function: scalar.Function, operands: Sequence[tuple[Labels, np.dtype]], results: Sequence[Result]
+    ) -> "Stage":
+        """The same products with another epilogue."""
+        dtypes = [self.options.out_dtype] * self.sums + [x for labels, x in operands for _ in range(width(labels))]
+        casts = [None if r.reduction else r.dtype for r in results for _ in range(width(r.labels))]
+        program = scalar.program_of(function, dtypes, casts)
+        labels = tuple(labels for labels, _ in operands)
+        return dataclasses.replace(self, operands=labels, results=tuple(results), program=program, function=function)
+
+    def returning(self, results: Sequence[Result], outputs: Sequence[int]) -> "Stage":
+        """The same with other results, made of these `outputs` of the function."""
+
+        def function(*xs: Any) -> list[jax.Array]:
+            return list(map(self.function(*xs).__getitem__, outputs))
+
+        return self.computing(function, self.typed_operands, results)
+
+    def keeping(self, indices: Sequence[int]) -> "Stage":
+        outputs = self.by_result(range(len(self.program.outputs)))
+        return self.returning([self.results[i] for i in indices], [x for i in indices for x in outputs[i]])
+
+    @property
+    def without_products(self) -> "Stage":
+        """The epilogue alone, which takes the products as its first operands."""
+        spec, options = Spec((), (), self.spec.out, self.spec.bounds), dataclasses.replace(self.options, config=None)
+        return dataclasses.replace(self, spec=spec, products=0, operands=self.inputs, options=options)
+
+    @property
+    def sums(self) -> int:
+        return self.products * width(self.spec.out)
+
+    @property
+    def space(self) -> Labels:
+        """The axes along which the function is applied."""
+        return without(self.spec.out, (GATE,))
+
+    @property
+    def inputs(self) -> tuple[Labels, ...]:
+        return (self.spec.out,) * self.products + self.operands
+
+    @property
+    def typed_operands(self) -> list[tuple[Labels, np.dtype]]:
+        dtypes = self.by_input(self.program.inputs)[self.products :]
+        return [(labels, own[0]) for labels, own in zip(self.operands, dtypes, strict=True)]
+
+    @property
+    def labels(self) -> Arrays:
+        factors = (self.spec.lhs, *[self.spec.rhs] * self.products) if self.products else ()
+        is_ragged = bool(within(self.spec.lhs + self.spec.rhs + self.spec.out, (ROW, GROUP)))
+        return Arrays(factors, self.operands, [(*self.spec.bounds, GROUP)] * is_ragged)
+
+    def arrays(self, flat: Sequence[Any]) -> Arrays:
+        return Arrays(*_grouped(flat, list(map(len, self.labels))))
+
+    def by_input(self, elements: Sequence[T]) -> list[list[T]]:
+        """Groups something about each of the function's arguments by the array that it comes from."""
+        return _grouped(elements, list(map(width, self.inputs)))
+
+    def by_result(self, elements: Sequence[T]) -> list[list[T]]:
+        return _grouped(elements, [width(result.labels) for result in self.results])
+
+    def sizes(self, arrays: Sequence[Any]) -> dict[int, int]:
+        pairs = zip(self.labels.flat, arrays, strict=True)
+        sizes = {label: size for labels, x in pairs for label, size in zip(labels, x.shape, strict=True)}
+        return sizes | {GATE: 2} | ({GROUP: sizes[GROUP] - 1} if self.labels.bounds else {})
+
+    def split(self, avals: Sequence[Any]) -> Split:
+        return Split.of(self.labels.flat, avals, self.space)
+
+    def result_avals(self, avals: Sequence[Any]) -> list[Any]:
+        return [self.aval(avals, result.labels, result.dtype) for result in self.results]
+
+    def aval(self, avals: Sequence[Any], labels: Sequence[Any], dtype: np.dtype) -> Any:
+        """The type of an array with these labels, next to the stage's own. `None` labels an axis of length 1."""
+        sizes = self.sizes(avals)
+        shape, sharding = tuple(sizes.get(label, 1) for label in labels), self.split(avals).sharding(tuple(labels))
+        return avals[0].update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+
+    def __repr__(self) -> str:
+        return f"{self.spec} {self.program}"
+
+
+def width(labels: Labels) -> int:
+    """How many of a function's arguments or outputs an array holds."""
+    return 1 + (GATE in labels)
+
+
+def halves(x: jax.Array, labels: Labels) -> list[jax.Array]:
+    """The `width(labels)` arrays that `x` holds."""
+    return list(jnp.unstack(x, axis=labels.index(GATE))) if GATE in labels else [x]
+
+
+def spread(x: jax.Array, labels: Labels, target: Labels, shape: Sequence[int], sharding: Any = None) -> jax.Array:
+    """Broadcasts `x` to an array with the `target` labels."""
+    present = within(target, labels)
+    x = x.transpose(list(map(labels.index, present)))
+    return lax.broadcast_in_dim(x, shape, list(map(target.index, present)), out_sharding=sharding)
+
+
+def chained(stages: Sequence[Stage], flat: Sequence[T]) -> Iterator[tuple[Stage, list[T]]]:
+    """Each stage with its arrays. Those of a later one lack its lhs, which is the result of the one before."""
+    counts = [len(stage.labels.flat) - (i > 0) for i, stage in enumerate(stages)]
+    return zip(stages, _grouped(flat, counts), strict=True)
+
+
+def _grouped(items: Sequence[T], counts: Sequence[int]) -> list[list[T]]:
+    assert len(items) == sum(counts)
+    rest = iter(items)
+    return [list(itertools.islice(rest, count)) for count in counts]

@@ -1,0 +1,213 @@
+"""The BLAS product: scales, a bias, an activation and their by-products, as one epilogue."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxgemm._core.config import Config
+from jaxgemm._epilogue import activations
+from jaxgemm._fused.stage import RESIDUAL_NAME, Arrays
+from jaxgemm._epilogue.activations import Activation
+from jaxgemm._ops import arguments, fusing
+from jaxgemm._ops.dense import matmul_spec
+from jaxgemm._planning.planner import Backend
+from jaxgemm._product.options import standard_promotion, sum_dtype
+from jaxgemm._product.sharding import vary_together
+
+
+class GemmResult(NamedTuple):
+    """What `gemm` returns with `return_aux` or `return_amax`. The one not asked for is `None`."""
+
+    out: jax.Array
+    aux: jax.Array | None
+    amax: jax.Array | None
+
+
+class _Form(NamedTuple):
+    """All about a call that is not an array."""
+
+    trans_a: bool
+    trans_b: bool
+    activation: Activation
+    zero: frozenset[str]  # Which of alpha and beta are known to be zero,
+    nonzero: frozenset[str]  # and which not to be.
+    return_aux: bool
+    return_amax: bool
+    aux_dtype: np.dtype | None
+    in_place: bool
+    residual_name: str
+    options: arguments.StaticOptions
+
+
+def gemm(
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike | None = None,
+    *,
+    alpha: ArrayLike = 1,
+    beta: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    activation: Activation | None = None,
+    trans_a: bool = False,
+    trans_b: bool = False,
+    scale_a: ArrayLike | None = None,
+    scale_b: ArrayLike | None = None,
+    scale_c: ArrayLike | None = None,
+    scale_out: ArrayLike | None = None,
+    scale_aux: ArrayLike | None = None,
+    return_aux: bool = False,
+    return_amax: bool = False,
+    aux_dtype: DTypeLike | None = None,
+    in_place: bool = False,
+    residual_name: str = RESIDUAL_NAME,
+    precision: lax.PrecisionLike = None,
+    out_dtype: DTypeLike | None = None,
+    backend: Backend | None = None,
+    config: Config | None = None,
+) -> Any:
+    """Computes, in float32 or wider and rounding once,
+
+        z    = alpha * scale_a * scale_b * (a @ b) + beta * scale_c * c + bias
+        out  = scale_out * activation(z)
+        aux  = scale_aux * z
+        amax = max(abs(activation(z)))
+
+    Where `alpha` is zero or K is 0, no NaN in `a` or `b` reaches the result, nor one in `c` where
+    `beta` is zero. Integer and 8-bit float results saturate, and integers round half to even.
+
+    Args:
+      a: As in `matmul`, like `b`, `trans_a`, `trans_b`, `precision`, `backend` and `config`.
+      c: Broadcasts against the output, like `alpha`, `beta`, `bias` and every scale. So a vector is
+        `[N]` for columns and `[M, 1]` for rows. A donated `c` is updated in place.
+      beta: 1 by default.
+      activation: A name, such as `"gelu"`, or an elementwise function.
+      aux_dtype: By default, that of the output.
+      in_place: Overwrite `c` even where its donation cannot be seen, as in a loop's carry.
+      residual_name: For remat policies, the name of what a gradient saves.
+      out_dtype: By default that of a floating-point `c`, and otherwise what `a`, `b` and `c` promote to.
+
+    Returns:
+      The output, or with `return_aux` or `return_amax` a `GemmResult`.
+
+    >>> x = jnp.array([[1.0, 2.0]])
+    >>> jaxgemm.gemm(x, jnp.eye(2), alpha=2, bias=jnp.array([-3.0, 1.0]), activation="relu").tolist()
+    [[0.0, 5.0]]
+    """
+    given = {"c": c, "alpha": alpha, "beta": beta, "bias": bias, "scale_a": scale_a, "scale_b": scale_b}
+    given |= {"scale_c": scale_c, "scale_out": scale_out, "scale_aux": scale_aux}
+    terms = {name: arguments.as_array(name, x) for name, x in given.items() if x is not None}
+    numbers = {
+        name: x
+        for name, x in terms.items()
+        if name in ("alpha", "beta") and np.isscalar(x) and not isinstance(x, jax.Array)
+    }
+    if c is None and (in_place or scale_c is not None or numbers.get("beta", beta is not None)):
+        raise ValueError("beta, scale_c and in_place need c, got c=None")
+    if not return_aux and (scale_aux is not None or aux_dtype is not None):
+        raise ValueError("scale_aux and aux_dtype need return_aux=True")
+    # Other numbers are passed as values, so that a new one does not compile anew. Whole ones keep integer sums exact.
+    terms |= {name: int(x) for name, x in numbers.items() if isinstance(x, float) and x.is_integer() and abs(x) < 2**31}
+    terms = {name: x for name, x in terms.items() if numbers.get(name) not in (0, 1)}
+    form = _Form(
+        bool(trans_a),
+        bool(trans_b),
+        activations.checked(activation),
+        frozenset(name for name, x in numbers.items() if x == 0),
+        frozenset(name for name, x in numbers.items() if x != 0),
+        bool(return_aux),
+        bool(return_amax),
+        arguments.as_dtype("aux_dtype", aux_dtype),
+        bool(in_place),
+        fusing.checked_name(residual_name),
+        arguments.static_options(precision, out_dtype, backend, config),
+    )
+    run = _cached_gemm if isinstance(form.activation, str) else _gemm
+    return run(arguments.as_array("a", a), arguments.as_array("b", b), terms, form)
+
+
+def _gemm(a: Any, b: Any, terms: dict[str, Any], form: _Form) -> Any:
+    a, b, *values = vary_together(list(map(jnp.asarray, (a, b, *terms.values()))))
+    terms = dict(zip(terms, values, strict=True))
+    spec, a, b = matmul_spec(a, b, form.trans_a, form.trans_b)
+    sizes = spec.sizes([a.shape, b.shape])
+    out_dtype = _out_dtype(a, b, terms.get("c"), form.options)
+    aux_dtype = out_dtype if form.aux_dtype is None else form.aux_dtype
+    for name, x in terms.items():
+        fusing.check_broadcasts(name, x.shape, tuple(sizes[label] for label in spec.out))
+        if jnp.iscomplexobj(x) and out_dtype.kind != "c":
+            raise TypeError(f"{name} is complex, so the result must be too, got out_dtype {out_dtype}")
+    has_product = "alpha" not in form.zero and all(size != 0 for label, size in sizes.items() if label not in spec.out)
+    has_c = "c" in terms and "beta" not in form.zero
+
+    def widened(x: jax.Array, like: jax.Array) -> jax.Array:
+        return x if jax.typeof(x).weak_type else x.astype(sum_dtype(x.dtype, like.dtype))
+
+    def scaled(x: jax.Array, *names: str) -> jax.Array:
+        for name in (name for name in names if name in terms):
+            factor = widened(terms[name], x)
+            may_be_zero = name in ("alpha", "beta") and name not in form.nonzero
+            x = (
+                _times_or_zero(*jnp.broadcast_arrays(*(v.astype(jnp.result_type(x, factor)) for v in (x, factor))))
+                if may_be_zero
+                else x * factor
+            )
+        return x
+
+    def function(acc: jax.Array) -> GemmResult:
+        with standard_promotion():
+            z = scaled(acc, "scale_a", "scale_b", "alpha") if has_product else jnp.zeros_like(acc)
+            if has_c:
+                z += scaled(widened(terms["c"], z), "scale_c", "beta")
+            if "bias" in terms:
+                z += widened(terms["bias"], z)
+            y = activations.activate(form.activation, z)
+            return GemmResult(
+                _saturate(scaled(y, "scale_out"), out_dtype),
+                _saturate(scaled(z, "scale_aux"), aux_dtype) if form.return_aux else None,
+                jnp.max(jnp.abs(y), initial=0) if form.return_amax else None,
+            )
+
+    avals = Arrays([jax.typeof(a), jax.typeof(b)], [], [])
+    options, in_place = form.options._replace(out_dtype=out_dtype), form.in_place and has_c
+    fusion = fusing.fuse("activation", function, spec, options, avals, (), in_place, form.residual_name, rounds=False)
+    result = fusion.run([a, b])
+    return result if form.return_aux or form.return_amax else result.out
+
+
+_cached_gemm = jax.jit(_gemm, static_argnums=3, inline=True)
+
+
+def _out_dtype(a: jax.Array, b: jax.Array, c: jax.Array | None, options: arguments.StaticOptions) -> np.dtype:
+    if c is None or options.out_dtype is not None or jax.typeof(c).weak_type:
+        return fusing.result_dtype(options, a, b)
+    is_real = not (jnp.iscomplexobj(a) or jnp.iscomplexobj(b))
+    return c.dtype if is_real and jnp.issubdtype(c.dtype, jnp.floating) else jnp.result_type(a, b, c)
+
+
+@jax.custom_jvp
+def _times_or_zero(x: jax.Array, factor: jax.Array) -> jax.Array:
+    """`x * factor`, but zero where `factor` is, even if `x` is not finite."""
+    return jnp.where(factor == 0, 0, x) * factor
+
+
+@_times_or_zero.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    (x, factor), (dx, dfactor) = primals, tangents
+    # A factor that starts at zero must still get its gradient.
+    return _times_or_zero(x, factor), jnp.where(factor == 0, 0, dx) * factor + x * dfactor
+
+
+def _saturate(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    if jnp.issubdtype(dtype, jnp.integer):
+        if jnp.issubdtype(x.dtype, jnp.floating):
+            return jnp.round(x).astype(dtype)  # This conversion saturates.
+        own, limits = jnp.iinfo(x.dtype), jnp.iinfo(dtype)
+        return jnp.clip(x, max(own.min, limits.min), min(own.max, limits.max)).astype(dtype)
+    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize == 1:
+        largest = float(jnp.finfo(dtype).max)
+        x = jnp.where(jnp.isfinite(x), jnp.clip(x, -largest, largest), x)
+    return x.astype(dtype)
