@@ -229,7 +229,7 @@ class _Rule:
             return gradients
 
         supplied = [node for _, _, nodes in sources for node in nodes]
-        ends = [node for _, nodes in targets.values() for node in nodes]
+        ends = [_uncast(node) for _, nodes in targets.values() for node in nodes]  # Rounded after any sum.
 
         def function(*xs: Any) -> list[jax.Array]:
             known = {
