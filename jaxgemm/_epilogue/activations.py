@@ -16,15 +16,27 @@ _JAX_NAMES = """
 """
 
 
+_LINEAR = math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
+
+@jax.custom_jvp
 def _gelu(x: jax.Array) -> jax.Array:
-    """`jax.nn.gelu`, arranged as multiply-adds. That saves a quarter of its instructions and its derivative's."""
-    scale = math.sqrt(2 / math.pi)
-    x = x.astype(jnp.result_type(x, 0.5))
-    return x * (0.5 * jnp.tanh(x * (0.044715 * scale * jnp.square(x) + scale)) + 0.5)
+    """`jax.nn.gelu`, arranged as multiply-adds. After a short K, every instruction shows in the time."""
+    return x * (0.5 * jnp.tanh(x * (_CUBIC * jnp.square(x) + _LINEAR)) + 0.5)
+
+
+@_gelu.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    """10 instructions, where JAX's derivative of the above has 16."""
+    (x,), (dx,) = primals, tangents
+    t = jnp.tanh(x * (_CUBIC * jnp.square(x) + _LINEAR))
+    slope = x * (1.5 * _CUBIC * jnp.square(x) + 0.5 * _LINEAR) * (1 - t * t) + (0.5 * t + 0.5)
+    return _gelu(x), slope * dx
 
 
 _BY_NAME: dict[str, Callable[..., Any]] = {name: getattr(jax.nn, name) for name in _JAX_NAMES.split()} | {
-    "gelu": _gelu,
+    "gelu": lambda x: _gelu(x.astype(jnp.result_type(x, 0.5))),
     "gelu_exact": lambda x: jax.nn.gelu(x, approximate=False),
     "squared_relu": lambda x: jnp.square(jax.nn.relu(x)),
 }

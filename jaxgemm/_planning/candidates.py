@@ -31,13 +31,23 @@ _TILES = (
     Config(16, 128, swap=True),
     Config(16, 64, pingpong=True, swap=True),
 )
+# These leave more registers to an epilogue, or have room for both halves of a gate.
+_EPILOGUE_TILES = (
+    Config(192, 128, pingpong=True, swap=True),
+    Config(128, 128, pingpong=True),
+    Config(128, 128),
+    Config(64, 128, pingpong=True),
+    Config(16, 256, swap=True),
+    Config(64, 256, swap=True),
+)
 _MAX_STAGES = 8  # More do not make up for the store slots that they displace.
 _MIN_SPLIT_K = 256
 _BAND_ELEMENTS = 12 << 20  # Of lhs, which should stay in the L2 cache while a band crosses N.
+_RESIDENT_ELEMENTS = 6 << 20
 
 
 def candidates(problem: Problem, device: Device) -> Iterator[Config]:
-    for config in _TILES:
+    for config in _TILES + _EPILOGUE_TILES * bool(problem.epilogue):
         if problem.structure == "ragged_m" and config.swap and config.block_m > 32:
             config = dataclasses.replace(config, row_step=32 if config.block_m > 64 else 16)
         stages = min(limits.Geometry(problem, config).max_stages, _MAX_STAGES)
@@ -45,6 +55,11 @@ def candidates(problem: Problem, device: Device) -> Iterator[Config]:
         if limits.why_not_config(problem, config):
             continue
         yield config
+        if problem.epilogue:  # A stage less may buy more slots. K is split only for bare products.
+            yield from [dataclasses.replace(config, stages=stages - 1)] * (
+                stages > 4 and limits.Geometry(problem, config).store_slots == 1
+            )
+            continue
         # Split K only to fill idle cores.
         blocks = schedule_for(problem, config).max_count * config.cluster_size
         most = min(device.cores // blocks, problem.mean_k // _MIN_SPLIT_K)
@@ -54,5 +69,7 @@ def candidates(problem: Problem, device: Device) -> Iterator[Config]:
 
 def _raster_width(problem: Problem, config: Config) -> int:
     if problem.structure == "dense":  # Its workers keep in step, and share operands without the cache's help.
-        return config.raster_width
+        # Where rhs stays in the cache anyway, narrow bands write whole rows at a time, which HBM prefers.
+        is_small = problem.epilogue and problem.k * problem.n <= _RESIDENT_ELEMENTS
+        return 2 if is_small else config.raster_width
     return max(4, min(_BAND_ELEMENTS // (config.block_m * config.cluster_m * problem.mean_k), 16))

@@ -107,7 +107,7 @@ def plan_fused(
         return apart("the product is too small to repay copying its operands", "xla")
     if best.split_k > 1:
         return apart("K is split", "hopper")
-    fitting = [c for c in candidates(problem, device) if c.split_k == 1]
+    fitting = list(candidates(problem, device))
     if not fitting:
         return apart("its arrays do not fit in shared memory")
     return Plan(problem, "hopper", _fastest(problem, device, fitting), "model", "the kernel applies the epilogue")

@@ -1,7 +1,6 @@
 """The pieces in which a consumer works through its part of a tile's output."""
 
 import dataclasses
-import itertools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,9 +14,9 @@ from jaxgemm._schedules.tile import Tile
 
 
 class Chunk(NamedTuple):
-    number: int
-    a: int  # Its corner in the consumer's part, along wgmma's axes.
-    b: int
+    number: Int
+    a: Int  # Its corner in the consumer's part, along wgmma's axes.
+    b: Int
     row: Int  # Its corner in the output matrix.
     col: Int
     rows: Int  # How many rows its tile has from there on.
@@ -32,20 +31,17 @@ class Part:
     consumer: Int
     a_start: Int
 
-    @property
-    def chunks(self) -> list[Chunk]:
-        """Top to bottom, so that those which a short tile lacks come last."""
+    def chunk(self, number: Int) -> Chunk:
+        """They run top to bottom, so that those which a short tile lacks come last."""
         g, tile = self.geometry, self.tile
-        slabs, widths = range(0, g.part_shape[0], SLAB), range(0, g.part_shape[1], g.chunk_width)
-        col, sums = div(tile.col, g.epilogue.sums), g.epilogue.sums
+        slabs, across, sums = g.part_shape[0] // SLAB, g.part_shape[1] // g.chunk_width, g.epilogue.sums
         if g.config.swap:
-            corners = [(a, b, b, div(self.a_start, sums) + a) for b, a in itertools.product(widths, slabs)]
+            a, b = rem(number, slabs) * SLAB, div(number, slabs) * g.chunk_width
+            down, right = b, div(self.a_start, sums) + a
         else:
-            corners = [(a, b, self.a_start + a, b) for a, b in itertools.product(slabs, widths)]
-        return [
-            Chunk(i, a, b, tile.row + down, col + right, tile.rows - down)
-            for i, (a, b, down, right) in enumerate(corners)
-        ]
+            a, b = div(number, across) * SLAB, rem(number, across) * g.chunk_width
+            down, right = self.a_start + a, b
+        return Chunk(number, a, b, tile.row + down, div(tile.col, sums) + right, tile.rows - down)
 
     @property
     def group(self) -> Int:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import mosaic
@@ -17,6 +18,7 @@ from jaxgemm._backends.hopper.limits import SLAB, Geometry
 from jaxgemm._backends.hopper.mosaic import Ref, when
 from jaxgemm._backends.hopper.output import Output
 from jaxgemm._backends.hopper.partials import Partials
+from jaxgemm._core.integers import Int, rem
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,10 +61,23 @@ class Finisher:
         for x, own in zip(self.inputs, held, strict=True):
             x.stage(part, own)
         when(any(map(g.is_staged, g.epilogue.operands)))(plgpu.commit_smem)
-        for chunk in part.chunks:
-            when(chunk.rows > 0 if self.masks_rows else True)(functools.partial(self._chunk, part, chunk, acc, held))
 
-    def _chunk(self, part: Part, chunk: Chunk, acc: jax.Array, held: Sequence[Any]) -> None:
+        def take_turn(turn: Int, sums: list[Any]) -> list[Any]:
+            for i in range(g.unrolled_chunks):
+                chunk = part.chunk(turn * g.unrolled_chunks + i)
+                when(chunk.rows > 0 if self.masks_rows else True)(
+                    functools.partial(self._chunk, part, chunk, sums[i], held)
+                )
+            # Registers cannot be indexed, so the later chunks move up.
+            return sums[g.unrolled_chunks :] + sums[-g.unrolled_chunks :]
+
+        sums = [self._sums(acc, part.chunk(i)) for i in range(g.chunks)]
+        if g.unrolled_chunks == g.chunks:
+            take_turn(0, sums)
+        else:
+            lax.fori_loop(0, g.chunks // g.unrolled_chunks, take_turn, sums)
+
+    def _chunk(self, part: Part, chunk: Chunk, sums: Sequence[jax.Array], held: Sequence[Any]) -> None:
         g = self.geometry
         operands = [value for x, own in zip(self.inputs, held, strict=True) for value in x.read(part, chunk, own)]
         # With one slot, the next chunk must load while this one is computed. That takes more registers.
@@ -71,7 +86,7 @@ class Finisher:
             plgpu.commit_smem()
             self._refill(part, chunk)
 
-        values = iter(Arithmetic(g.epilogue, g.chunk_shape, self.interpreted).run([*self._sums(acc, chunk), *operands]))
+        values = iter(Arithmetic(g.epilogue, g.chunk_shape, self.interpreted).run([*sums, *operands]))
         stored = []
         for result in self.results:
             own = [next(values) for _ in range(1 + result.port.packed)]
@@ -82,8 +97,8 @@ class Finisher:
                 own = [jnp.where(part.tile.k_size > 0, x, jnp.zeros((), x.dtype)) for x in own]
             stored.append((result, result.rounded(own)))
 
-        slot = part.consumer * g.store_slots + chunk.number % g.store_slots
-        if chunk.number >= g.store_slots:
+        slot = part.consumer * g.store_slots + rem(chunk.number, g.store_slots)
+        if not isinstance(chunk.number, int) or chunk.number >= g.store_slots:
             plgpu.wait_smem_to_gmem(g.store_slots - 1, wait_read_only=True)
         for output, own in stored:
             output.stage(slot, own)

@@ -19,6 +19,7 @@ from jaxgemm._backends.hopper.limits import CONSUMERS, SLAB, Geometry
 from jaxgemm._backends.hopper.mosaic import Ref, when
 from jaxgemm._backends.hopper.panels import Panels, chunk_slots
 from jaxgemm._core.epilogue import Port
+from jaxgemm._core.integers import rem
 
 _WGMMA = plgpu.Layout.WGMMA
 
@@ -70,10 +71,13 @@ class Vector(Scalar):
         return self._load(part, self.geometry.part_shape[0], _WGMMA.reduce(1))
 
     def read(self, part: Part, chunk: Chunk, held: jax.Array) -> list[jax.Array]:
-        return [self._broadcast(arithmetic.widen(held[chunk.a : chunk.a + SLAB]), (0,))]
+        own, *others = (arithmetic.widen(held[a : a + SLAB]) for a in range(0, len(held), SLAB))
+        for i, other in enumerate(others, 1):
+            own = jnp.where(jnp.int32(chunk.a) == i * SLAB, other, own)
+        return [self._broadcast(own, (0,))]
 
     def _load(self, part: Part, size: int, layout: Any) -> jax.Array:
-        first, matrix = part.chunks[0], part.matrix(self.port)
+        first, matrix = part.chunk(0), part.matrix(self.port)
         start = first.row if self.port.has_m else first.col
         if self.interpreted:
             return self.array[matrix].at[start + jnp.arange(size)].get(mode="clip")
@@ -110,12 +114,8 @@ class Matrix(Scalar):
         return [slots.scratch_type() for slots in self._slots], landed
 
     def start(self, part: Part) -> None:
-        for chunk in part.chunks:
-            if chunk.number < self.geometry.store_slots:
-                self._fetch(part, chunk)
-            elif not self.interpreted:  # The slots alone are too few to hide the latency of HBM.
-                for source, _ in self._copies(part, chunk):
-                    plgpu.async_prefetch(source)
+        for number in range(self.geometry.store_slots):
+            self._fetch(part, part.chunk(number))
 
     def read(self, part: Part, chunk: Chunk, held: None) -> list[jax.Array]:
         slot = self._slot(part, chunk)
@@ -125,8 +125,8 @@ class Matrix(Scalar):
         return arithmetic.unpack(values[0], self.port.dtype) if self.geometry.is_in_words(self.port) else values
 
     def refill(self, part: Part, chunk: Chunk) -> None:
-        for later in part.chunks[chunk.number + self.geometry.store_slots :][:1]:
-            self._fetch(part, later)
+        later = chunk.number + self.geometry.store_slots
+        when(later < self.geometry.chunks)(lambda: self._fetch(part, part.chunk(later)))
 
     @property
     def _slots(self) -> list[Panels]:
@@ -134,18 +134,14 @@ class Matrix(Scalar):
         return list(map(Panels.bind, streams, self.scratch[0])) if self.scratch else streams
 
     def _slot(self, part: Part, chunk: Chunk) -> Any:
-        return part.consumer * self.geometry.store_slots + chunk.number % self.geometry.store_slots
-
-    def _copies(self, part: Part, chunk: Chunk) -> list[tuple[Ref, Ref]]:
-        matrix, slot = part.matrix(self.port), self._slot(part, chunk)
-        return [
-            (window(self.array, half, matrix, chunk.row, s.rows, chunk.col + i * s.width, s.width), s.panel(slot, i))
-            for half, s in enumerate(self._slots)
-            for i in range(s.count)
-        ]
+        return part.consumer * self.geometry.store_slots + rem(chunk.number, self.geometry.store_slots)
 
     def _fetch(self, part: Part, chunk: Chunk) -> None:
+        matrix, slot = part.matrix(self.port), self._slot(part, chunk)
+
         @when(chunk.rows > 0 if self.masks_rows else True)
         def _() -> None:
-            for source, target in self._copies(part, chunk):
-                plgpu.copy_gmem_to_smem(source, target, self.scratch[1].at[self._slot(part, chunk)])
+            for half, s in enumerate(self._slots):
+                for i in range(s.count):
+                    source = window(self.array, half, matrix, chunk.row, s.rows, chunk.col + i * s.width, s.width)
+                    plgpu.copy_gmem_to_smem(source, s.panel(slot, i), self.scratch[1].at[slot])

@@ -24,7 +24,9 @@ MAX_STAGES = 16  # An array of barriers holds 32, and ping-pong takes two per st
 MAX_EXTENT = 2**31 - 2**20  # Coordinates are int32, and the last tile may reach past the array.
 EXCHANGE_LENGTH = 512  # Values that a consumer's warps can hand each other at once.
 
-_SHARED_BYTES = 226 * 1024  # Of 227 KiB. The rest is for barriers and tile numbers.
+_SHARED_BYTES = 226 * 1024  # Of 227 KiB. The rest holds the barriers of the stages, and of two operands' slots.
+_MAX_LOAD_SLOTS = 4
+_UNROLLED_INSTRUCTIONS = 2800
 _MAX_ACCUMULATOR = 192 * 128  # f32 values in one warpgroup's registers.
 _BF16, _F16, _F32 = np.dtype(jnp.bfloat16), np.dtype(jnp.float16), np.dtype(jnp.float32)
 _ALGORITHMS = {
@@ -161,6 +163,15 @@ class Geometry:
         return math.prod(self.part_shape) // (SLAB * self.chunk_width)
 
     @property
+    def unrolled_chunks(self) -> int:
+        """Chunks per turn of the epilogue's loop. Long code misses the instruction cache, and compiles slowly."""
+        each = (instructions.count(self.epilogue) + len(self.stream_dtypes)) * self.chunk_width / 2
+        if self.chunks * each <= _UNROLLED_INSTRUCTIONS:
+            return self.chunks
+        divisors = (n for n in range(2, self.chunks) if self.chunks % n == 0)
+        return max((n for n in divisors if 2 * n * each <= _UNROLLED_INSTRUCTIONS), default=1)
+
+    @property
     def stage_bytes(self) -> int:
         return (self.a_extent + self.b_extent) * PANEL_BYTES
 
@@ -168,12 +179,16 @@ class Geometry:
     def store_slots(self) -> int:
         """Chunks of each stream and consumer that fit in the shared memory left by the stages."""
         spare = self._shared_bytes - self.config.stages * self.stage_bytes
-        return min(self.chunks, spare // max(self._slot_bytes, 1))
+        return min(self.chunks, spare // max(self._slot_bytes, 1), _MAX_LOAD_SLOTS if self._loads else self.chunks)
 
     @property
     def max_stages(self) -> int:
         """The most stages that leave each a slot."""
         return min(MAX_STAGES, (self._shared_bytes - self._slot_bytes) // self.stage_bytes)
+
+    @property
+    def _loads(self) -> int:
+        return sum(port.is_matrix for port in self.epilogue.operands)
 
     @property
     def _nominal_width(self) -> int:
@@ -185,10 +200,15 @@ class Geometry:
 
     @property
     def _shared_bytes(self) -> int:
-        """What the epilogue's vectors leave."""
+        """What is left by the epilogue's vectors, its further barriers, and a ragged schedule's tile numbers."""
         staged = sum(map(self.is_staged, self.epilogue.operands)) * self.staged_length
         exchanged = sum(map(self.crosses_warps, self.epilogue.results)) * EXCHANGE_LENGTH
-        return _SHARED_BYTES - CONSUMERS * 4 * (staged + exchanged)
+        barriers = max(self._loads - 2, 0) * _MAX_LOAD_SLOTS
+        return (
+            _SHARED_BYTES
+            - CONSUMERS * (4 * (staged + exchanged) + 8 * barriers)
+            - 1024 * (self.problem.structure != "dense")
+        )
 
 
 def kernel_ports(problem: Problem, port: Port) -> tuple[Port, ...]:
