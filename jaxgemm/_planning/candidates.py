@@ -7,6 +7,7 @@ from jaxgemm._backends.hopper import limits
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
 from jaxgemm._core.problem import Problem
+from jaxgemm._planning.cost import RESIDENT_ELEMENTS
 from jaxgemm._schedules import schedule_for
 
 # A cluster shares the larger of its two loads. Sharing the smaller is slower than no cluster.
@@ -43,7 +44,6 @@ _EPILOGUE_TILES = (
 _MAX_STAGES = 8  # More do not make up for the store slots that they displace.
 _MIN_SPLIT_K = 256
 _BAND_ELEMENTS = 12 << 20  # Of lhs, which should stay in the L2 cache while a band crosses N.
-_RESIDENT_ELEMENTS = 6 << 20
 
 
 def candidates(problem: Problem, device: Device) -> Iterator[Config]:
@@ -55,10 +55,9 @@ def candidates(problem: Problem, device: Device) -> Iterator[Config]:
         if limits.why_not_config(problem, config):
             continue
         yield config
-        if problem.epilogue:  # A stage less may buy more slots. K is split only for bare products.
-            yield from [dataclasses.replace(config, stages=stages - 1)] * (
-                stages > 4 and limits.Geometry(problem, config).store_slots == 1
-            )
+        if problem.epilogue:  # K is split only for bare products.
+            if stages > 4 and limits.Geometry(problem, config).store_slots == 1:
+                yield dataclasses.replace(config, stages=stages - 1)  # It buys more slots.
             continue
         # Split K only to fill idle cores.
         blocks = schedule_for(problem, config).max_count * config.cluster_size
@@ -70,6 +69,6 @@ def candidates(problem: Problem, device: Device) -> Iterator[Config]:
 def _raster_width(problem: Problem, config: Config) -> int:
     if problem.structure == "dense":  # Its workers keep in step, and share operands without the cache's help.
         # Where rhs stays in the cache anyway, narrow bands write whole rows at a time, which HBM prefers.
-        is_small = problem.epilogue and problem.k * problem.n <= _RESIDENT_ELEMENTS
+        is_small = problem.epilogue and problem.k * problem.n <= RESIDENT_ELEMENTS
         return 2 if is_small else config.raster_width
     return max(4, min(_BAND_ELEMENTS // (config.block_m * config.cluster_m * problem.mean_k), 16))

@@ -35,15 +35,38 @@ class Rates(NamedTuple):
     store: float = 0.0525  # Per chunk of an accumulator.
     store_wait: float = 0.0325  # More per chunk, shared among the store slots.
     unaligned_store: float = 0.321  # More per chunk, without TMA.
-    instruction: float = 0.022  # More per chunk, for each that an epilogue spends on an element.
-    crossing: float = 0.15  # More per chunk, for a reduction across warps.
     memory: float = 0.282  # Per MB to or from HBM.
     tail: float = 0.0149  # Tiles' time lost at the end of a first-come schedule.
     core_sharpness: float = 3.8  # How closely costs that overlap approach their maximum.
     memory_sharpness: float = 2.29
+    latency: float = 0.0  # Of a load, shared among the stages in flight.
+    uncached_load: float = 0.0  # More per KiB, for each doubling of a dense rhs past what the L2 cache keeps.
+    instruction: float = 0.0  # Per chunk, for each that an epilogue spends on an element.
+    crossing: float = 0.0  # Per chunk, for a reduction across warps.
+    spilling: float = 0.0  # Per tile, where operands and crossings overflow the registers that a large tile leaves.
+    swapped: float = 0.0  # The surcharge on a dense step with `swap`.
 
 
 RATES = Rates()
+FUSED_RATES = Rates(
+    step=0.0473,
+    multiply=0.0206,
+    load=0.00714,
+    crowded_load=0.00176,
+    paired_pingpong=0.0864,
+    store=0.113,
+    store_wait=0.338,
+    memory=0.306,
+    core_sharpness=7.81,
+    memory_sharpness=1.95,
+    latency=0.714,
+    uncached_load=0.000579,
+    instruction=0.00403,
+    crossing=0.933,
+    spilling=1.77,
+    swapped=0.00365,
+)  # Fitted to products with epilogues.
+RESIDENT_ELEMENTS = 6 << 20
 
 
 def is_aligned(problem: Problem) -> bool:
@@ -51,16 +74,18 @@ def is_aligned(problem: Problem) -> bool:
 
 
 def hopper_microseconds(problem: Problem, config: Config, device: Device) -> float:
-    p, c, r, g = problem, config, RATES, Geometry(problem, config)
+    p, c, r, g = problem, config, FUSED_RATES if problem.epilogue else RATES, Geometry(problem, config)
     is_dense = p.structure == "dense"
     row_tiles, height = _row_tiles(p, c)
     waves = row_tiles * schedule_for(p, c).col_tiles * c.cluster_size * c.split_k / device.cores
 
     lhs_cost, rhs_cost = (1 + r.straddling * (n % 8 == 0 and n % 64 != 0) for n in p.row_lengths[:2])
     load_kib = (lhs_cost * max(height, g.load_heights[0]) / c.cluster_n + rhs_cost * c.block_n / c.cluster_m) / 8
-    load = load_kib * (r.load + min(waves, 1) * (r.crowded_load + (not is_dense) * r.drifting_load))
-    step = _overlapped(r.core_sharpness, r.step, r.multiply * height * c.block_n / 1024, load)
-    step *= 1 + r.paired_pingpong * (is_dense and c.pingpong and c.cluster_size > 1)
+    drift = r.uncached_load * max(math.log2(p.k * p.n / RESIDENT_ELEMENTS), 0) if is_dense else r.drifting_load
+    load = load_kib * (r.load + min(waves, 1) * (r.crowded_load + drift))
+    least = r.step + r.latency / (c.stages - 1 - c.pingpong + 0.5)
+    step = _overlapped(r.core_sharpness, least, r.multiply * height * c.block_n / 1024, load)
+    step *= 1 + r.paired_pingpong * (is_dense and c.pingpong and c.cluster_size > 1) + r.swapped * (is_dense and c.swap)
     if p.structure == "ragged_k":
         loop = (p.mean_k / block_k(p) + 0.5) / c.split_k * step
         loop = _overlapped(r.core_sharpness, loop, r.partial_step * (c.block_m + c.block_n) / 64)
@@ -70,7 +95,10 @@ def hopper_microseconds(problem: Problem, config: Config, device: Device) -> flo
     unaligned = sum(not is_addressable(p.out_n, dtype) for dtype in g.stream_dtypes)
     chunk = len(g.stream_dtypes) * r.store + r.store_wait / g.store_slots + r.unaligned_store * unaligned
     chunk += r.instruction * instructions.count(g.epilogue) * g.chunk_width / 64
-    chunk += r.crossing * sum(map(g.crosses_warps, g.epilogue.results))
+    crossings = sum(map(g.crosses_warps, g.epilogue.results))
+    pressure = sum(len(g.streams(port)) for port in g.epilogue.operands if port.is_matrix) + 2 * crossings
+    chunk += r.crossing * crossings
+    loop += r.spilling * max(pressure - 1, 0) ** 2 * (math.prod(g.acc_shape) > 128 * 128)
     store = r.tile + g.chunks * chunk * height / c.block_m
     tile = (loop + _overlapped(r.core_sharpness, loop, store)) / 2 if c.pingpong else loop + store
     turns = math.ceil(waves) if is_dense or waves <= 1 else waves + r.tail
