@@ -59,6 +59,8 @@ def _inline(closed: Any, inputs: Sequence[Node]) -> list[Node]:
         name, arguments = equation.primitive.name, tuple(map(read, equation.invars))
         if name in _PLAIN_CALLS:
             results = _inline(equation.params[_PLAIN_CALLS[name]], arguments)
+        elif name.startswith("reduce_") and equation.params.get("axes") == ():  # JAX's derivatives make these.
+            results = list(arguments)
         elif equation.effects and name != "get":
             raise ValueError(f"an epilogue or activation must have no side effects, but {name} has")
         else:

@@ -82,7 +82,7 @@ def split(name: str, function: Callable[..., Any], avals: Sequence[Any]) -> Elem
     def output(node: Node) -> Output:
         reduced = node.equation.params["axes"] if node in reductions else ()
         kept = tuple(axis for axis in range(len(shape)) if axis not in reduced)
-        return Output(kept, node.aval.dtype, _REDUCTIONS[node.name] if reduced else None)
+        return Output(kept, node.aval.dtype, _REDUCTIONS.get(node.name))
 
     def finish(results: Sequence[jax.Array]) -> Any:
         return jax.tree.unflatten(tree, map(jnp.asarray, graph.evaluate(leaves, dict(zip(ends, results, strict=True)))))
