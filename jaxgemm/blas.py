@@ -18,6 +18,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxgemm._backends import xla
 from jaxgemm._ops.arguments import as_array
 
 __all__ = ["axpy", "matadd", "matcopy", "reduce", "transpose"]
@@ -223,20 +224,13 @@ def _reduce(a: jax.Array, op: Reduction, axis: int) -> jax.Array:
         raise ValueError(f"axis must be an axis of a, which has shape {a.shape}, got {axis}")
     working, dtype = _dtypes({"a": a}, {})
     is_float = jnp.issubdtype(dtype, jnp.floating)
-    if op in ("max", "min"):
+    if op == "max" or op == "min":
         if jnp.issubdtype(dtype, jnp.complexfloating):
             raise TypeError(f"a must be real for op={op!r}, got dtype {dtype}")
-        limits: Any = jnp.finfo(dtype) if is_float else jnp.iinfo(dtype)
-        extreme, if_empty = (jnp.max, limits.min) if op == "max" else (jnp.min, limits.max)
+        found = xla.reduce(op, a, [axis % a.ndim]).astype(dtype)
         # Starting every search from a finite value would make the maximum of -inf a number that is not in `a`.
-        initial = None if a.shape[axis] else np.asarray(if_empty, working)
-        found = extreme(a.astype(working), axis, initial=initial).astype(dtype)
-        if not is_float:
-            return found
-        # On a CPU, XLA hands large reductions to a library whose maximum skips NaN.
-        return lax.platform_dependent(
-            cpu=lambda: jnp.where(jnp.isnan(a).any(axis), np.nan, found), default=lambda: found
-        )
+        limits: Any = jnp.finfo(dtype) if is_float else jnp.iinfo(dtype)
+        return found if a.shape[axis] else jnp.full_like(found, limits.min if op == "max" else limits.max)
     if jnp.issubdtype(dtype, jnp.integer):
         working = jax.eval_shape(jnp.sum, a).dtype  # Ahead of abs, since int8 has -128 but not 128.
     terms = jnp.abs(a.astype(working)) if op == "abs_sum" else a.astype(working)

@@ -107,7 +107,7 @@ def test_transform(name, transform):
 
 
 @each
-@pytest.mark.parametrize("axes", list(itertools.product([None, 0], repeat=3))[1:] + [(1, -1, -1)], ids=str)
+@pytest.mark.parametrize("axes", [*list(itertools.product([None, 0], repeat=3))[1:], (1, -1, -1)], ids=str)
 def test_vmap(name, axes):
     ours, plain, stacked = setup(name, 2)
     arrays = [x[0] if axis is None else np.moveaxis(x, 0, axis) for x, axis in zip(stacked, axes, strict=True)]
@@ -196,7 +196,7 @@ def test_custom_derivatives_are_kept(function):
 
 def test_a_custom_derivative_that_is_not_elementwise_raises():
     x = np.ones((4, 4), F32)
-    with pytest.raises(ValueError, match="custom derivative .* must be elementwise"):
+    with pytest.raises(ValueError, match=r"custom derivative .* must be elementwise"):
         jax.grad(lambda x: jaxgemm.matmul(x, x, epilogue=unit_gradient).sum())(x)
 
 

@@ -72,7 +72,11 @@ def identity_of(reduction: Reduction | None, dtype: np.dtype) -> np.ndarray:
 def reduce(reduction: Reduction, x: jax.Array, axes: Sequence[int]) -> jax.Array:
     x = x.astype(_sum_dtype(x.dtype))
     combine = {"sum": lax.add, "max": lax.max, "min": lax.min}[reduction]
-    return lax.reduce(x, identity_of(reduction, x.dtype), combine, tuple(axes))
+    found = lax.reduce(x, identity_of(reduction, x.dtype), combine, tuple(axes))
+    if reduction == "sum" or not jnp.issubdtype(x.dtype, jnp.floating):
+        return found
+    # On a CPU, XLA hands large reductions to a library whose maximum skips NaN.
+    return lax.platform_dependent(cpu=lambda: jnp.where(jnp.isnan(x).any(axes), np.nan, found), default=lambda: found)
 
 
 def ragged(problem: Problem, lhs: jax.Array, rhs: jax.Array, bounds: jax.Array, device: Device) -> jax.Array:

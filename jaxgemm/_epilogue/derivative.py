@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgemm._core.sequences import replaced
 from jaxgemm._epilogue import graph, scalar
 from jaxgemm._epilogue.graph import CUSTOM_CALLS, Node
 
@@ -31,9 +32,7 @@ class Derivative:
 
         def pull(*arguments: Any) -> Any:
             def chosen(*some: Any) -> list[Any]:
-                outputs = function(
-                    *(dict(enumerate(arguments[: len(dtypes)])) | dict(zip(wanted, some, strict=True))).values()
-                )
+                outputs = function(*replaced(arguments[: len(dtypes)], wanted, some))
                 return [outputs[i] for i in given]
 
             outputs, transposed = jax.vjp(chosen, *(arguments[i] for i in wanted))
@@ -46,9 +45,9 @@ class Derivative:
             inputs[: len(dtypes)], cotangents, {i: x for i, x in zip(wanted, gradients, strict=True) if x in live}
         )
 
-    def reads(self, saved: Collection[Node]) -> list[Node]:
+    def reads(self, saved: Collection[Node]) -> set[Node]:
         """The values that it looks at, when `saved` need not be computed."""
-        return graph.ancestors(self.gradients.values(), saved)
+        return set(graph.ancestors(self.gradients.values(), saved))
 
     def funnel(self, index: int, sums: int) -> list[Node]:
         """The run of cheap steps that are the only use of input `index`, one of the first `sums`.

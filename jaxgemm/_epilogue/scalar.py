@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxgemm._core.epilogue import Constant, Program, Step
+from jaxgemm._core.sequences import replaced
 from jaxgemm._epilogue import graph
 from jaxgemm._epilogue.graph import CUSTOM_CALLS, Node
 
@@ -81,9 +82,7 @@ def _custom_call(equation: Any, arguments: Sequence[Any]) -> Sequence[jax.Array]
     def linearised(rule: Callable[..., Any], xs: Sequence[Any], seeds: Sequence[Any], like: Sequence[Node]) -> Any:
         def whole(*arrays: Any) -> Any:
             def call(*some: Any) -> list[Any]:
-                out = graph.bind(
-                    equation, *(dict(enumerate(arrays[: len(xs)])) | dict(zip(varied, some, strict=True))).values()
-                )
+                out = graph.bind(equation, *replaced(arrays[: len(xs)], varied, some))
                 return [out[i] for i in results]
 
             return list(rule(call, tuple(arrays[i] for i in varied), arrays[len(xs) :]))

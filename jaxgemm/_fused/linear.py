@@ -5,17 +5,21 @@ calls of one jitted layer if they differentiate different arguments, and it has 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.tree_util import Partial
 
+from jaxgemm._core.sequences import replaced
 from jaxgemm._fused import backward
+from jaxgemm._fused.forward import Forward, is_inexact
 from jaxgemm._fused.primitive import fused_p
-from jaxgemm._fused.stage import Stage
+from jaxgemm._fused.stage import Stage, chained
 from jaxgemm._product.options import standard_promotion
 from jaxgemm._product.sharding import reshard
 
@@ -25,6 +29,27 @@ linear_p = Primitive("jaxgemm_linear")
 linear_p.multiple_results = True
 
 
+def _linearize(stages: Sequence[Stage], arrays: Sequence[jax.Array], wanted: Sequence[bool]) -> tuple[Any, Partial]:
+    """Runs a chain. Also returns a pytree of residuals, which maps cotangents to the arrays' gradients."""
+    results: list[Any] = []
+    pulls, is_varied = [], list[bool]()
+    for (stage, own), (_, flags) in zip(chained(stages, arrays), chained(stages, wanted), strict=True):
+        own, flags = [checkpoint_name(x, stage.residual_name) for x in results] + own, is_varied + flags
+        forward = Forward(stage, stage.arrays(list(map(jax.typeof, own))), stage.arrays(flags))
+        results, residuals = forward.run(stage.arrays(own))
+        pulls.append(Partial(functools.partial(backward.pull, forward), residuals))
+        is_varied = [any(flags) and is_inexact(results[0].dtype)]
+    return results, Partial(_pull_chain, pulls)
+
+
+def _pull_chain(pulls: Sequence[Callable[..., list[Any]]], cotangents: Sequence[Any]) -> list[jax.Array | None]:
+    gradients: list[Any] = []
+    for pull in reversed(pulls):
+        first, *rest = pull(cotangents)
+        cotangents, gradients = [first], rest + gradients
+    return [x.force() if isinstance(x, backward.Pending) else x for x in (*cotangents, *gradients)]
+
+
 def _varied(tangents: Sequence[Any]) -> list[bool]:
     return [type(t) is not ad.Zero and jax.typeof(t).dtype != jax.dtypes.float0 for t in tangents]
 
@@ -32,7 +57,7 @@ def _varied(tangents: Sequence[Any]) -> list[bool]:
 def _fused_jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, stages: Sequence[Stage]) -> Any:
     varied = _varied(tangents)
     with standard_promotion():
-        results, pull = backward.linearize(stages, list(map(jnp.asarray, arrays)), varied)
+        results, pull = _linearize(stages, list(map(jnp.asarray, arrays)), varied)
     residuals, tree = jax.tree.flatten(pull)
     avals = [jax.typeof(x).to_tangent_aval() for x in results]
     live = tuple(aval if any(varied) and aval.dtype != jax.dtypes.float0 else None for aval in avals)
@@ -72,7 +97,7 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any
     varied = [i for i, flag in enumerate(_varied(tangents)) if flag]
 
     def of_varied(*some: Any) -> list[jax.Array]:
-        return push(*(dict(enumerate(operands)) | dict(zip(varied, some, strict=True))).values(), **params)
+        return push(*replaced(operands, varied, some), **params)
 
     return jax.jvp(of_varied, [operands[i] for i in varied], [tangents[i] for i in varied])
 

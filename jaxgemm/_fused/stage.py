@@ -1,7 +1,6 @@
 """A product and its epilogue, with a label for each axis of each array."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -11,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxgemm._core.epilogue import Program, Reduction
+from jaxgemm._core.sequences import grouped
 from jaxgemm._epilogue import scalar
 from jaxgemm._product.options import Options
 from jaxgemm._product.sharding import Split
@@ -130,14 +130,14 @@ class Stage:
         return Arrays(factors, self.operands, [(*self.spec.bounds, GROUP)] * is_ragged)
 
     def arrays(self, flat: Sequence[Any]) -> Arrays:
-        return Arrays(*_grouped(flat, list(map(len, self.labels))))
+        return Arrays(*grouped(flat, list(map(len, self.labels))))
 
     def by_input(self, elements: Sequence[T]) -> list[list[T]]:
         """Groups something about each of the function's arguments by the array that it comes from."""
-        return _grouped(elements, list(map(width, self.inputs)))
+        return grouped(elements, list(map(width, self.inputs)))
 
     def by_result(self, elements: Sequence[T]) -> list[list[T]]:
-        return _grouped(elements, [width(result.labels) for result in self.results])
+        return grouped(elements, [width(result.labels) for result in self.results])
 
     def sizes(self, arrays: Sequence[Any]) -> dict[int, int]:
         pairs = zip(self.labels.flat, arrays, strict=True)
@@ -180,10 +180,4 @@ def spread(x: jax.Array, labels: Labels, target: Labels, shape: Sequence[int], s
 def chained(stages: Sequence[Stage], flat: Sequence[T]) -> Iterator[tuple[Stage, list[T]]]:
     """Each stage with its arrays. Those of a later one lack its lhs, which is the result of the one before."""
     counts = [len(stage.labels.flat) - (i > 0) for i, stage in enumerate(stages)]
-    return zip(stages, _grouped(flat, counts), strict=True)
-
-
-def _grouped(items: Sequence[T], counts: Sequence[int]) -> list[list[T]]:
-    assert len(items) == sum(counts)
-    rest = iter(items)
-    return [list(itertools.islice(rest, count)) for count in counts]
+    return zip(stages, grouped(flat, counts), strict=True)

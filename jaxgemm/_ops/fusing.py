@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgemm._core.sequences import replaced
 from jaxgemm._epilogue.split import split
 from jaxgemm._fused import linear  # noqa: F401  It registers the derivative.
 from jaxgemm._fused.primitive import fused
@@ -76,7 +77,7 @@ def apply(
         per_group |= {i: (operands[i], labels)} if labels else {}
 
     def function(acc: jax.Array, *rows: jax.Array) -> Any:
-        return asked.function(acc, *(dict(enumerate(operands)) | dict(zip(per_group, rows, strict=True))).values())
+        return asked.function(acc, *replaced(operands, per_group, rows))
 
     avals = Arrays(list(map(jax.typeof, factors)), [], list(map(jax.typeof, bounds)))
     fusion = fuse(

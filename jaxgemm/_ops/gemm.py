@@ -10,8 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm._core.config import Config
 from jaxgemm._epilogue import activations
-from jaxgemm._fused.stage import RESIDUAL_NAME, Arrays
 from jaxgemm._epilogue.activations import Activation
+from jaxgemm._fused.stage import RESIDUAL_NAME, Arrays
 from jaxgemm._ops import arguments, fusing
 from jaxgemm._ops.dense import matmul_spec
 from jaxgemm._planning.planner import Backend

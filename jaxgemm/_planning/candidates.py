@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from jaxgemm._backends.hopper import limits
+from jaxgemm._backends.hopper.geometry import Geometry
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
 from jaxgemm._core.problem import Problem
@@ -50,13 +51,13 @@ def candidates(problem: Problem, device: Device) -> Iterator[Config]:
     for config in _TILES + _EPILOGUE_TILES * bool(problem.epilogue):
         if problem.structure == "ragged_m" and config.swap and config.block_m > 32:
             config = dataclasses.replace(config, row_step=32 if config.block_m > 64 else 16)
-        stages = min(limits.Geometry(problem, config).max_stages, _MAX_STAGES)
+        stages = min(Geometry(problem, config).max_stages, _MAX_STAGES)
         config = dataclasses.replace(config, stages=stages, raster_width=_raster_width(problem, config))
         if limits.why_not_config(problem, config):
             continue
         yield config
         if problem.epilogue:  # K is split only for bare products.
-            if stages > 4 and limits.Geometry(problem, config).store_slots == 1:
+            if stages > 4 and Geometry(problem, config).store_slots == 1:
                 yield dataclasses.replace(config, stages=stages - 1)  # It buys more slots.
             continue
         # Split K only to fill idle cores.

@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from jaxgemm._backends.hopper import instructions
-from jaxgemm._backends.hopper.limits import Geometry, block_k, is_addressable, is_tf32, operand_dtype
+from jaxgemm._backends.hopper.geometry import Geometry, block_k, is_addressable, is_tf32, operand_dtype
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
 from jaxgemm._core.epilogue import Port

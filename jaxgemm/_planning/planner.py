@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from jaxgemm._backends.hopper import limits
+from jaxgemm._backends.hopper.geometry import is_tf32, operand_dtype
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
 from jaxgemm._core.problem import Problem
@@ -65,7 +66,7 @@ def plan(problem: Problem, device: Device, backend: Backend | None, config: Conf
         return Plan(problem, "hopper", config, "caller", "this config was asked for")
 
     is_open_dense = backend is None and problem.structure == "dense"
-    if is_open_dense and (cost.is_aligned(problem) or limits.is_tf32(problem)):
+    if is_open_dense and (cost.is_aligned(problem) or is_tf32(problem)):
         return Plan(problem, "xla", None, "rule", "cuBLAS is as fast on an aligned or float32 dense product")
     best = _fastest(problem, device, candidates(problem, device))
     if backend == "hopper":
@@ -101,7 +102,7 @@ def plan_fused(
         check_hopper(problem, config)
         return Plan(problem, "hopper", config, "caller", "this config was asked for")
 
-    plain = dataclasses.replace(problem, epilogue=None, out_dtype=limits.operand_dtype(problem))
+    plain = dataclasses.replace(problem, epilogue=None, out_dtype=operand_dtype(problem))
     best = _fastest(plain, device, candidates(plain, device))
     if backend is None and problem.structure == "dense" and not cost.repays_copies(plain, best, device):
         return apart("the product is too small to repay copying its operands", "xla")

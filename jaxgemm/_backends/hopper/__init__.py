@@ -1,1 +1,1 @@
-"""Pallas Mosaic GPU kernels for Hopper. Only `limits` and `instructions` import without Pallas."""
+"""Pallas Mosaic GPU kernels for Hopper. Only `geometry`, `instructions` and `limits` import without Pallas."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxgemm._backends.hopper.limits import SLAB, Geometry
+from jaxgemm._backends.hopper.geometry import SLAB, Geometry
 from jaxgemm._backends.hopper.mosaic import Ref
 from jaxgemm._core.epilogue import Port
 from jaxgemm._core.integers import Int, div, rem

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgemm._backends.hopper.limits import PANEL_BYTES, SLAB, block_k, is_addressable, is_tf32, operand_dtype
+from jaxgemm._backends.hopper.geometry import PANEL_BYTES, SLAB, block_k, is_addressable, is_tf32, operand_dtype
 from jaxgemm._core.integers import cdiv
 from jaxgemm._core.problem import Problem
 from jaxgemm._schedules.groups import group_of_rows

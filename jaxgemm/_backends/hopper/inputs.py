@@ -14,8 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import arithmetic, mosaic
 from jaxgemm._backends.hopper.chunks import Chunk, Part, window
+from jaxgemm._backends.hopper.geometry import CONSUMERS, SLAB, Geometry
 from jaxgemm._backends.hopper.instructions import wide_dtype
-from jaxgemm._backends.hopper.limits import CONSUMERS, SLAB, Geometry
 from jaxgemm._backends.hopper.mosaic import Ref, when
 from jaxgemm._backends.hopper.panels import Panels, chunk_slots
 from jaxgemm._core.epilogue import Port
@@ -81,7 +81,7 @@ class Vector(Scalar):
         start = first.row if self.port.has_m else first.col
         if self.interpreted:
             return self.array[matrix].at[start + jnp.arange(size)].get(mode="clip")
-        return mosaic.load_clamped(self.array, matrix, start, size, layout)
+        return mosaic.load_clamped(self.array, (matrix, start), (size,), layout)
 
 
 class StagedVector(Vector):

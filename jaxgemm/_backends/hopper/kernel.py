@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper.chunks import Part
 from jaxgemm._backends.hopper.epilogue import Finisher
-from jaxgemm._backends.hopper.limits import CONSUMERS, Geometry, block_k
+from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, block_k
 from jaxgemm._backends.hopper.mosaic import Ref, when
 from jaxgemm._backends.hopper.operand import Operand
 from jaxgemm._backends.hopper.queue import RoundRobin

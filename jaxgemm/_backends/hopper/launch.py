@@ -11,12 +11,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import mosaic
 from jaxgemm._backends.hopper.epilogue import Finisher
+from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, operand_dtype
 from jaxgemm._backends.hopper.kernel import Block
-from jaxgemm._backends.hopper.limits import CONSUMERS, Geometry, operand_dtype
 from jaxgemm._backends.hopper.mosaic import when
 from jaxgemm._backends.hopper.operand import PARTIAL_PIECES, Operand
 from jaxgemm._backends.hopper.partials import Partials
 from jaxgemm._backends.hopper.queue import FirstCome, RoundRobin
+from jaxgemm._core.sequences import replaced
 from jaxgemm._schedules.ragged import COUNTER
 from jaxgemm._schedules.tile import Schedule
 
@@ -62,7 +63,7 @@ def launch(
         lhs_scratch, rhs_scratch, finisher_scratch, queue_scratch, barriers = scratch
         (lhs, rhs, operands, _), table = read, written[1] if counts else read[3]
         results = [own if new is None else new for own, new in zip(written[0], fresh, strict=True)]
-        operands = dict(enumerate(operands)) | {operand: results[result] for result, operand in taken.items()}
+        operands = replaced(operands, taken.values(), map(results.__getitem__, taken))
         block = Block(
             schedule,
             geometry,
@@ -70,7 +71,7 @@ def launch(
             queue.bind(None if table is None else table.at[COUNTER], queue_scratch),
             lhs_ring.bind([lhs], lhs_scratch),
             rhs_ring.bind(rhs, rhs_scratch),
-            finisher.bind(list(operands.values()), results, finisher_scratch),
+            finisher.bind(operands, results, finisher_scratch),
             *barriers,
         )
         warpgroup = lax.axis_index("warpgroup")

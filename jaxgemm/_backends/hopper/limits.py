@@ -1,246 +1,40 @@
-"""What the Hopper kernel can run, and how a config maps onto the hardware."""
+"""What the Hopper kernel cannot run, and why."""
 
-import dataclasses
-import functools
 import math
 
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxgemm._backends.hopper import instructions
-from jaxgemm._backends.hopper.instructions import wide_dtype
+from jaxgemm._backends.hopper.geometry import (
+    ALGORITHMS,
+    BF16,
+    F16,
+    F32,
+    SLAB,
+    Geometry,
+    is_tf32,
+    needs_rescaling,
+    operand_dtype,
+)
 from jaxgemm._core.config import Config
-from jaxgemm._core.epilogue import Epilogue, Port, Program
-from jaxgemm._core.integers import cdiv
 from jaxgemm._core.problem import Problem
 from jaxgemm._schedules.tile import BLOCK_K
 
-SLAB = 64  # Rows of one wgmma instruction.
-PANEL_BYTES = 128  # Width of the swizzle, and so of every TMA copy.
-TMA_ALIGNMENT = 16  # TMA needs every row of an array to start on a multiple of these bytes.
-CONSUMERS = 2
-MAX_STAGES = 16  # An array of barriers holds 32, and ping-pong takes two per stage.
 MAX_EXTENT = 2**31 - 2**20  # Coordinates are int32, and the last tile may reach past the array.
-EXCHANGE_LENGTH = 512  # Values that a consumer's warps can hand each other at once.
-
-_SHARED_BYTES = 226 * 1024  # Of 227 KiB. The rest holds the barriers of the stages, and of two operands' slots.
-_MAX_LOAD_SLOTS = 4
-_UNROLLED_INSTRUCTIONS = 2800
 _MAX_ACCUMULATOR = 192 * 128  # f32 values in one warpgroup's registers.
-_BF16, _F16, _F32 = np.dtype(jnp.bfloat16), np.dtype(jnp.float16), np.dtype(jnp.float32)
-_ALGORITHMS = {
-    lax.DotAlgorithmPreset.BF16_BF16_F32: _BF16,
-    lax.DotAlgorithmPreset.F16_F16_F32: _F16,
-    lax.DotAlgorithmPreset.TF32_TF32_F32: _F32,
-}
-
-
-def operand_dtype(problem: Problem) -> np.dtype:
-    """The type that the tensor cores multiply in. They read float32 as tf32."""
-    p = problem
-    if p.precision in _ALGORITHMS:
-        return _ALGORITHMS[p.precision]
-    dtypes = {p.lhs_dtype, p.rhs_dtype} - ({_F32} if p.may_round and p.precision == lax.Precision.DEFAULT else set())
-    return dtypes.pop() if len(dtypes) == 1 else _F32
-
-
-def is_tf32(problem: Problem) -> bool:
-    return operand_dtype(problem) == _F32
-
-
-def needs_rescaling(problem: Problem) -> bool:
-    """Whether a float32 cotangent must be brought into float16's range."""
-    return operand_dtype(problem) == _F16 and problem.lhs_dtype != problem.rhs_dtype
-
-
-def block_k(problem: Problem) -> int:
-    return PANEL_BYTES // operand_dtype(problem).itemsize
-
-
-def is_addressable(width: int, dtype: np.dtype) -> bool:
-    """Whether TMA can read or write an array with rows of this many elements."""
-    return width * dtype.itemsize % TMA_ALIGNMENT == 0
-
-
-@dataclasses.dataclass(frozen=True)
-class Geometry:
-    """A tile in wgmma's terms: `a` is the operand taken in slabs, and `b` the other."""
-
-    problem: Problem
-    config: Config
-
-    @property
-    def a_extent(self) -> int:
-        return self.config.block_n if self.config.swap else self.config.block_m
-
-    @property
-    def b_extent(self) -> int:
-        return self.config.block_m if self.config.swap else self.config.block_n
-
-    @property
-    def sharers(self) -> int:
-        """Consumer warpgroups that work on one tile."""
-        return 1 if self.config.pingpong else CONSUMERS
-
-    @property
-    def acc_shape(self) -> tuple[int, int]:
-        return self.a_extent // self.sharers, self.b_extent
-
-    @property
-    def load_heights(self) -> list[int]:
-        """The row counts that lhs is loaded in. Each needs a TMA descriptor, which is slow to compile."""
-        block_m, step = self.config.block_m, max(self.config.heights[0], 64)
-        return [min(height, block_m) for height in range(step, block_m + step, step)]
-
-    @property
-    def consumer_registers(self) -> int:
-        """Per thread, of 504 for the three warpgroups. A producer of partial steps needs more than 40."""
-        return 224 if self.problem.structure == "ragged_k" else 232
-
-    @property
-    def producer_registers(self) -> int:
-        return 504 - CONSUMERS * self.consumer_registers
-
-    @functools.cached_property
-    def epilogue(self) -> Epilogue:
-        """The problem's, with the ports that the kernel has. For a bare product it only stores."""
-        p, e = self.problem, self.problem.epilogue
-        if e is None:
-            return Epilogue(Program.identity(_F32), (), (Port(_F32 if self.config.split_k > 1 else p.out_dtype),))
-        operands = [kernel_ports(p, port) for port in e.operands]
-        results = [
-            dataclasses.replace(own, overwrites=sum(map(len, operands[: port.overwrites])) + i)
-            if port.overwrites is not None
-            else own
-            for port in e.results
-            for i, own in enumerate(kernel_ports(p, port))
-        ]
-        return dataclasses.replace(e, operands=sum(operands, ()), results=tuple(results))
-
-    @property
-    def part_shape(self) -> tuple[int, int]:
-        """A consumer's part of the output, along the accumulator's axes."""
-        (a, b), sums = self.acc_shape, self.epilogue.sums
-        return (a // sums, b) if self.config.swap else (a, b // sums)
-
-    @functools.cached_property
-    def stream_dtypes(self) -> list[np.dtype]:
-        """One for each set of slots that chunks pass through."""
-        ports = (*self.epilogue.operands, *self.epilogue.results)
-        return [dtype for port in ports if port.is_matrix for dtype in self.streams(port)]
-
-    def streams(self, port: Port) -> list[np.dtype]:
-        return [np.dtype(np.uint32)] if self.is_in_words(port) else [port.dtype] * (1 + port.packed)
-
-    def is_in_words(self, port: Port) -> bool:
-        """Whether interleaved pairs of 16-bit values travel as one."""
-        return port.packed and self.epilogue.packing == "interleaved"
-
-    def is_staged(self, port: Port) -> bool:
-        """Whether an operand is a vector along the accumulator's columns, which passes through shared memory."""
-        return port.has_m != port.has_n and port.has_m == self.config.swap
-
-    @property
-    def staged_length(self) -> int:
-        return cdiv(self.part_shape[1], 128) * 128
-
-    def crosses_warps(self, port: Port) -> bool:
-        """Whether a result is such a vector, to which every warp then contributes."""
-        return self.is_staged(port)
-
-    @property
-    def chunk_width(self) -> int:
-        """A slab of the output is stored this many of its columns at a time."""
-        return math.gcd(self.part_shape[1], self._nominal_width)
-
-    @property
-    def chunk_shape(self) -> tuple[int, int]:
-        return SLAB, self.chunk_width
-
-    @property
-    def chunks(self) -> int:
-        return math.prod(self.part_shape) // (SLAB * self.chunk_width)
-
-    @property
-    def unrolled_chunks(self) -> int:
-        """Chunks per turn of the epilogue's loop. Long code misses the instruction cache, and compiles slowly."""
-        each = (instructions.count(self.epilogue) + len(self.stream_dtypes)) * self.chunk_width / 2
-        if self.chunks * each <= _UNROLLED_INSTRUCTIONS:
-            return self.chunks
-        divisors = (n for n in range(2, self.chunks) if self.chunks % n == 0)
-        return max((n for n in divisors if 2 * n * each <= _UNROLLED_INSTRUCTIONS), default=1)
-
-    @property
-    def stage_bytes(self) -> int:
-        return (self.a_extent + self.b_extent) * PANEL_BYTES
-
-    @property
-    def store_slots(self) -> int:
-        """Chunks of each stream and consumer that fit in the shared memory left by the stages."""
-        spare = self._shared_bytes - self.config.stages * self.stage_bytes
-        return min(self.chunks, spare // max(self._slot_bytes, 1), _MAX_LOAD_SLOTS if self._loads else self.chunks)
-
-    @property
-    def max_stages(self) -> int:
-        """The most stages that leave each a slot."""
-        return min(MAX_STAGES, (self._shared_bytes - self._slot_bytes) // self.stage_bytes)
-
-    @property
-    def _loads(self) -> int:
-        return sum(port.is_matrix for port in self.epilogue.operands)
-
-    @property
-    def _nominal_width(self) -> int:
-        return 32 if {dtype.itemsize for dtype in self.stream_dtypes} == {4} else 64
-
-    @property
-    def _slot_bytes(self) -> int:
-        return CONSUMERS * SLAB * self._nominal_width * sum(dtype.itemsize for dtype in self.stream_dtypes)
-
-    @property
-    def _shared_bytes(self) -> int:
-        """What is left by the epilogue's vectors, its further barriers, and a ragged schedule's tile numbers."""
-        staged = sum(map(self.is_staged, self.epilogue.operands)) * self.staged_length
-        exchanged = sum(map(self.crosses_warps, self.epilogue.results)) * EXCHANGE_LENGTH
-        barriers = max(self._loads - 2, 0) * _MAX_LOAD_SLOTS
-        return (
-            _SHARED_BYTES
-            - CONSUMERS * (4 * (staged + exchanged) + 8 * barriers)
-            - 1024 * (self.problem.structure != "dense")
-        )
-
-
-def kernel_ports(problem: Problem, port: Port) -> tuple[Port, ...]:
-    """The arrays that the kernel has in place of `port`. XLA converts and unpacks what it cannot."""
-    assert problem.epilogue
-    if not port.is_matrix:
-        dtype = (
-            port.dtype
-            if port.dtype.itemsize > 1
-            else np.dtype(np.int32)
-            if port.dtype.kind == "b"
-            else wide_dtype(port.dtype)
-        )
-        port, stays_packed = dataclasses.replace(port, dtype=dtype), False
-    else:
-        port = dataclasses.replace(port, dtype=np.dtype(np.int8) if port.dtype.kind == "b" else port.dtype)
-        in_halves = problem.epilogue.packing == "halves"
-        stays_packed = is_addressable(problem.out_n, port.dtype) if in_halves else port.dtype.itemsize == 2
-    return (dataclasses.replace(port, packed=False),) * 2 if port.packed and not stays_packed else (port,)
 
 
 def why_not_problem(problem: Problem) -> str | None:
     """Why no config can run the product in `problem`, or `None` if some can."""
     p, dtype = problem, operand_dtype(problem)
-    if not {p.lhs_dtype, p.rhs_dtype} <= {_BF16, _F16, _F32}:
+    if not {p.lhs_dtype, p.rhs_dtype} <= {BF16, F16, F32}:
         return f"the kernels take bfloat16, float16 or float32 operands, got {p.lhs_dtype} and {p.rhs_dtype}"
-    if p.out_dtype not in (_BF16, _F16, _F32):
+    if p.out_dtype not in (BF16, F16, F32):
         return f"the kernels write bfloat16, float16 or float32, got {p.out_dtype}"
     if isinstance(p.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
-        if p.precision not in _ALGORITHMS or (dtype == _F16 and not p.lhs_dtype == p.rhs_dtype == _F16):
+        if p.precision not in ALGORITHMS or (dtype == F16 and not p.lhs_dtype == p.rhs_dtype == F16):
             return f"the kernels do not compute precision {p.precision} from {p.lhs_dtype} and {p.rhs_dtype}"
-    elif dtype == _F32 and p.precision not in (lax.Precision.DEFAULT, lax.Precision.HIGH):
+    elif dtype == F32 and p.precision not in (lax.Precision.DEFAULT, lax.Precision.HIGH):
         return f"the kernels multiply float32 as tf32, which precision {p.precision} does not allow"
     if max(p.m, p.n, p.k + p.groups * BLOCK_K * is_tf32(p), p.batch * p.groups) > MAX_EXTENT:
         return f"the kernels take axes of at most {MAX_EXTENT} elements"

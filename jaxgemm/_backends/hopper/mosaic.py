@@ -27,7 +27,7 @@ _WGMMA, _SCALAR = plgpu.Layout.WGMMA, plgpu.Layout.WG_SPLAT(())
 _READ_ONLY: Any = {"write": False} if jax.__version_info__ >= (0, 12) else {}
 
 # Each warp holds a row, and each lane one element in 32, so that a warp's stores are contiguous.
-_ROW_PER_WARP = plgpu.Layout.TILED(plgpu.Tiling(((4, 32), (1,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+ROW_PER_WARP = plgpu.Layout.TILED(plgpu.Tiling(((4, 32), (1,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
 
 
 class SquareTiling(tuple[int, int]):
@@ -80,31 +80,31 @@ def _transposing_layout(dtype: np.dtype) -> Any:
     return _WGMMA if dtype.itemsize == 2 and jax.__version_info__ >= (0, 11) else plgpu.Layout.WGMMA_TRANSPOSED
 
 
-def load_clamped(array: Ref, matrix: Int, start: Int, size: int, layout: Any) -> jax.Array:
-    """`array[matrix, start : start + size]`, with the row's last element for those past its end."""
+def load_clamped(
+    array: Ref, corner: Sequence[Int], shape: tuple[int, ...], layout: Any, *, transposed: bool = False
+) -> jax.Array:
+    """Reads along the last axes of `array`, repeating the last element of each for those past its end."""
+    leading, is_signed = len(corner) - len(shape), mgpu.utils.is_signed(array.dtype)
+    like = plgpu.ShapeDtypeStruct(shape, array.dtype, layout)
 
-    @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(**_READ_ONLY), _SCALAR, _SCALAR),
-        return_type=plgpu.ShapeDtypeStruct((size,), array.dtype, layout),
-    )
-    def gather(_: Any, array: ir.Value, matrix: Any, start: Any) -> Any:
-        kind, first = ir.MemRefType(array.type), _index(start)
-        last = mgpu.c(kind.shape[1] - 1, ir.IndexType.get())
-        return mgpu.FragmentedArray.splat(
-            mgpu.c(0, kind.element_type), (size,), layout.to_mgpu(), is_signed=is_signed
-        ).foreach(
-            lambda _, at: memref.load(array, [_index(matrix), arith.minui(arith.addi(first, at[0]), last)]),
-            create_array=True,
-            is_signed=is_signed,
-        )
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**_READ_ONLY), [_SCALAR] * len(corner)), return_type=like)
+    def gather(_: Any, array: ir.Value, corner: Any) -> Any:
+        kind, corner = ir.MemRefType(array.type), list(map(_index, corner))
+        last = [mgpu.c(size - 1, ir.IndexType.get()) for size in kind.shape[leading:]]
 
-    is_signed = mgpu.utils.is_signed(array.dtype)
-    return gather(array, jnp.int32(matrix), jnp.int32(start))
+        def load_element(_: ir.Value, at: Sequence[ir.Value]) -> ir.Value:
+            wanted = map(arith.addi, corner[leading:], at[::-1] if transposed else at)
+            return memref.load(array, [*corner[:leading], *map(arith.minui, wanted, last)])
+
+        blank = mgpu.FragmentedArray.splat(mgpu.c(0, kind.element_type), shape, layout.to_mgpu(), is_signed=is_signed)
+        return blank.foreach(load_element, create_array=True, is_signed=is_signed)
+
+    return gather(array, list(map(jnp.int32, corner)))
 
 
 def copy_masked(source: Ref, out: Ref, matrix: Int, row: Int, col: Int, rows: Int, cols: Int) -> None:
     """Writes `source[:rows, :cols]` to `out[matrix, row:, col:]`."""
-    store_masked(out, (matrix, row, col), (rows, cols), load(source, _ROW_PER_WARP, optimized=False), _ROW_PER_WARP)
+    store_masked(out, (matrix, row, col), (rows, cols), load(source, ROW_PER_WARP, optimized=False), ROW_PER_WARP)
 
 
 def store_masked(out: Ref, corner: Sequence[Int], limits: Sequence[Int], value: jax.Array, layout: Any) -> None:

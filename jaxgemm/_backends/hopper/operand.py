@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxgemm._backends.hopper.limits import PANEL_BYTES
+from jaxgemm._backends.hopper.geometry import PANEL_BYTES
 from jaxgemm._backends.hopper.mosaic import Ref
 from jaxgemm._backends.hopper.panels import Panels
 from jaxgemm._core.integers import Int, div

@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import arithmetic, mosaic
 from jaxgemm._backends.hopper.chunks import Chunk, Part, window
-from jaxgemm._backends.hopper.limits import Geometry, is_addressable
+from jaxgemm._backends.hopper.geometry import Geometry, is_addressable
 from jaxgemm._backends.hopper.mosaic import Ref, when
 from jaxgemm._backends.hopper.panels import Panels, chunk_slots
 from jaxgemm._core.epilogue import Port

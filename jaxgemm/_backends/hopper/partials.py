@@ -12,8 +12,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._backends import xla
 from jaxgemm._backends.hopper import mosaic
 from jaxgemm._backends.hopper.chunks import Chunk, Part
+from jaxgemm._backends.hopper.geometry import CONSUMERS, EXCHANGE_LENGTH, Geometry
 from jaxgemm._backends.hopper.instructions import wide_dtype
-from jaxgemm._backends.hopper.limits import CONSUMERS, EXCHANGE_LENGTH, Geometry
 from jaxgemm._backends.hopper.mosaic import Ref, when
 from jaxgemm._core.epilogue import Port
 from jaxgemm._core.integers import Int, cdiv, div

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from jaxgemm._backends.hopper import copies, rescale
+from jaxgemm._backends.hopper.geometry import Geometry, kernel_ports, needs_rescaling
 from jaxgemm._backends.hopper.launch import launch
-from jaxgemm._backends.hopper.limits import Geometry, kernel_ports, needs_rescaling
 from jaxgemm._core.config import Config
 from jaxgemm._core.epilogue import Port
 from jaxgemm._core.problem import Problem

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import mosaic
-from jaxgemm._backends.hopper.limits import CONSUMERS
+from jaxgemm._backends.hopper.geometry import CONSUMERS
 from jaxgemm._backends.hopper.mosaic import Ref, when
 from jaxgemm._core.integers import Int, rem
 
