@@ -9,8 +9,8 @@ Matrices are the last two axes, and leading axes are a batch that broadcasts. Fl
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any, Literal, get_args
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +19,24 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxgemm._backends import xla
+from jaxgemm._fused import odd
+from jaxgemm._fused.primitive import fused
+from jaxgemm._fused.stage import Result, Stage
 from jaxgemm._ops.arguments import as_array
+from jaxgemm._product.options import Options
+from jaxgemm._product.spec import Spec
 
 __all__ = ["axpy", "matadd", "matcopy", "reduce", "transpose"]
 
 Reduction = Literal["sum", "product", "max", "min", "abs_sum", "mean"]
 _Shape = tuple[int, ...]
+
+
+class _Term(NamedTuple):
+    array: jax.Array
+    scalar: jax.Array | None = None
+    trans: bool = False
+    conj: bool = False
 
 
 def matcopy(
@@ -69,9 +81,10 @@ def _matcopy(
     arrays = {"a": a} if out is None else {"a": a, "out": out}
     batch = _batch_shape(arrays, 2)
     working, dtype = _dtypes(arrays, {"alpha": alpha}, into=None if out is None else "out")
-    a = _op(lax.slice(a, (0,) * a.ndim, a.shape, (1,) * (a.ndim - 2) + inc), trans, conj)
+    a = lax.slice(a, (0,) * a.ndim, a.shape, (1,) * (a.ndim - 2) + inc)
     if out is None:
-        return _scaled(a, alpha, working).astype(dtype)
+        return _sum([_Term(a, alpha, trans, conj)], working, dtype)
+    a = _op(a, trans, conj)
     needed = tuple(map(_extent, a.shape[-2:], out_inc))
     if any(map(operator.gt, needed, out.shape[-2:])):
         raise ValueError(
@@ -93,7 +106,7 @@ def transpose(a: ArrayLike, *, conj: bool = False) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _transpose(a: jax.Array, conj: bool) -> jax.Array:
     _batch_shape({"a": a}, 2)
-    return _op(a, True, conj)
+    return _sum([_Term(a, None, True, conj)], a.dtype, a.dtype)
 
 
 def matadd(
@@ -148,8 +161,8 @@ def _matadd(
             f"a and b must have matrices of the same shape, got {left.shape[-2:]} and {right.shape[-2:]} from "
             f"a of shape {a.shape} (trans_a={trans_a}) and b of shape {b.shape} (trans_b={trans_b})"
         )
-    left, right = _scaled(left, alpha, working), _scaled(right, beta, working)
-    return (_broadcast(left, batch, 2) + _broadcast(right, batch, 2)).astype(dtype)
+    a, b = _broadcast(a, batch, 2), _broadcast(b, batch, 2)
+    return _sum([_Term(a, alpha, trans_a, conj_a), _Term(b, beta, trans_b, conj_b)], working, dtype)
 
 
 def axpy(
@@ -195,6 +208,8 @@ def _axpy(x: jax.Array, y: jax.Array, alpha: jax.Array | None, inc_x: int, inc_y
     if inc_x * inc_y < 0:  # Running both backwards pairs the same elements as running both forwards.
         x = jnp.flip(x, -1)
     x, y = _broadcast(x, batch, 1), _broadcast(y, batch, 1)
+    if x.shape == y.shape:
+        return _sum([_Term(x, alpha), _Term(y)], working, y.dtype)
     return _update(y, x, (abs(inc_y),), lambda x, y: _scaled(x, alpha, working) + y.astype(working))
 
 
@@ -222,20 +237,59 @@ def reduce(a: ArrayLike, op: Reduction, *, axis: int) -> jax.Array:
 def _reduce(a: jax.Array, op: Reduction, axis: int) -> jax.Array:
     if not -a.ndim <= axis < a.ndim:
         raise ValueError(f"axis must be an axis of a, which has shape {a.shape}, got {axis}")
+    axis %= a.ndim
     working, dtype = _dtypes({"a": a}, {})
     is_float = jnp.issubdtype(dtype, jnp.floating)
     if op == "max" or op == "min":
         if jnp.issubdtype(dtype, jnp.complexfloating):
             raise TypeError(f"a must be real for op={op!r}, got dtype {dtype}")
-        found = xla.reduce(op, a, [axis % a.ndim]).astype(dtype)
+        found = _combined(lambda x, axis: xla.reduce(op, x, [axis]), a, axis).astype(dtype)
         # Starting every search from a finite value would make the maximum of -inf a number that is not in `a`.
         limits: Any = jnp.finfo(dtype) if is_float else jnp.iinfo(dtype)
         return found if a.shape[axis] else jnp.full_like(found, limits.min if op == "max" else limits.max)
     if jnp.issubdtype(dtype, jnp.integer):
         working = jax.eval_shape(jnp.sum, a).dtype  # Ahead of abs, since int8 has -128 but not 128.
     terms = jnp.abs(a.astype(working)) if op == "abs_sum" else a.astype(working)
-    result = terms.prod(axis) if op == "product" else terms.mean(axis) if op == "mean" else terms.sum(axis)
+    if op == "mean":
+        result = _combined(jnp.sum, terms.astype(jnp.result_type(terms, 0.5)), axis) / a.shape[axis]
+    else:
+        result = _combined(jnp.prod if op == "product" else jnp.sum, terms, axis)
     return result.astype(dtype) if is_float else result
+
+
+def _sum(terms: Sequence[_Term], working: np.dtype, dtype: np.dtype) -> jax.Array:
+    scalars = [term.scalar for term in terms if term.scalar is not None]
+
+    def function(*xs: jax.Array) -> list[jax.Array]:
+        factors = iter(xs[len(terms) :])
+        scaled = (
+            _scaled(x, None if term.scalar is None else next(factors), working)
+            for term, x in zip(terms, xs, strict=False)
+        )
+        return [functools.reduce(operator.add, scaled).astype(dtype)]
+
+    arrays = [_op(term.array, term.trans, term.conj) for term in terms]
+    if not (jnp.issubdtype(dtype, jnp.floating) and odd.is_odd(arrays[0].shape, any(term.trans for term in terms))):
+        return function(*arrays, *scalars)[0]
+    # As a stage, it may run on a kernel.
+    axes = tuple(range(arrays[0].ndim))
+    operands = [(term.array, (*axes[:-2], *axes[:-3:-1]) if term.trans else axes) for term in terms] + [
+        (x, ()) for x in scalars
+    ]
+    stage = Stage.bare(Spec((), (), axes), Options(dtype, lax.Precision.DEFAULT, None, None, False), products=0)
+    stage = stage.computing(function, [(labels, x.dtype) for x, labels in operands], [Result(axes, dtype)])
+    return fused([stage], *(x for x, _ in operands))[0]
+
+
+def _combined(combine: Callable[[jax.Array, int], jax.Array], x: jax.Array, axis: int) -> jax.Array:
+    """`combine(x, axis)`. XLA reads odd rows slowly when it reduces columns, so it gets them four at a time."""
+    *batch, m, n = (1, *x.shape)
+    is_plain = jax.typeof(x).sharding.mesh.empty and not any(map(jax.export.is_symbolic_dim, x.shape))
+    if axis == x.ndim - 2 and is_plain and m >= 1024 and n % 4:
+        most, rest = x[..., : m - m % 4, :], x[..., m - m % 4 :, :]
+        fours = combine(most.reshape(*batch[1:], m // 4, 4 * n), axis).reshape(*batch[1:], 4, n)
+        x = jnp.concatenate([fours, rest.astype(fours.dtype)], axis)
+    return combine(x, axis)
 
 
 def _op(a: jax.Array, trans: bool, conj: bool) -> jax.Array:
@@ -266,8 +320,6 @@ def _update(
     incs = (1,) * (old.ndim - len(incs)) + incs
     gaps = [(0, size - _extent(n, inc), inc - 1) for size, n, inc in zip(old.shape, new.shape, incs, strict=True)]
     combined = combine(lax.pad(new, np.zeros((), new.dtype), gaps), old).astype(old.dtype)
-    if new.shape == old.shape:
-        return combined
     return lax.select(lax.pad(jnp.ones(new.shape, bool), False, gaps), combined, old)
 
 

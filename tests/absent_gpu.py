@@ -39,11 +39,11 @@ def lower(f, *args):
         return jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",))
 
 
-def compile(f, *args):
+def compile(f, *args, **options):
     """Needs JAX's CUDA plugin and ptxas, but no driver."""
     (device,) = topologies.get_topology_desc(platform="cuda", target_config=_TARGET, topology="1x1x1").devices
     args = [
         jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.sharding.make_single_device_sharding(device)) for x in args
     ]
     with _targeting_h100():
-        return jax.jit(f).lower(*args).compile()
+        return jax.jit(f, **options).lower(*args).compile()

@@ -13,6 +13,7 @@ from jax.test_util import check_grads
 
 import jaxgemm
 from jaxgemm import blas
+from tests import absent_gpu, oracle
 
 pytestmark = pytest.mark.quick
 
@@ -303,3 +304,28 @@ def test_docstring(owner):
     test = doctest.DocTestParser().get_doctest(owner.__doc__, names, owner.__name__, None, None)
     failed, attempted = doctest.DocTestRunner().run(test)
     assert attempted and not failed
+
+
+ODD_SUMS = {
+    "copy": (lambda a, b: blas.matcopy(a, alpha=2.0), lambda a, b: 2 * a),
+    "transpose": (lambda a, b: blas.transpose(b), lambda a, b: b.mT),
+    "add": (lambda a, b: blas.matadd(a, b, alpha=2.0, beta=-0.5, trans_b=True), lambda a, b: 2 * a - 0.5 * b.mT),
+    "axpy": (lambda a, b: blas.axpy(b.reshape(a.shape), a, alpha=3.0), lambda a, b: 3 * b.reshape(a.shape) + a),
+}
+
+
+@pytest.mark.parametrize("name", ODD_SUMS)
+@pytest.mark.parametrize("shape, dtype", [((1031, 1027), oracle.BF16), ((3, 130, 2701), oracle.F32)])
+def test_large_odd_sizes_have_a_kernel(name, shape, dtype):
+    ours, plain = ODD_SUMS[name]
+    a, b = oracle.eighths(0, *shape, dtype=dtype), oracle.eighths(1, *shape, dtype=dtype).mT.copy()
+    oracle.assert_like(ours, plain, a, b, error=0, gradient_error=0)
+    oracle.assert_close(jax.jit(ours, donate_argnums=0)(jnp.array(a), b), oracle.in_float64(plain, a, b), 0)
+    assert "jaxgemm_unaligned" in absent_gpu.lower(ours, a, b).as_text()
+
+
+@pytest.mark.parametrize("op, plain", [("sum", np.sum), ("mean", np.mean), ("max", np.max), ("product", np.prod)])
+def test_long_columns_in_odd_rows(op, plain):
+    a = 1 + oracle.eighths(0, 2, 1027, 5, dtype=oracle.F32) / 8
+    a[:, -1] = 3
+    np.testing.assert_allclose(blas.reduce(a, op, axis=-2), plain(a.astype(float), -2), rtol=1e-5)

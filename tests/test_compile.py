@@ -5,6 +5,7 @@ import importlib.util
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -123,3 +124,72 @@ def test_equal_layers_lower_one_kernel():
 
     text = absent_gpu.lower(layers, bf16(256, 64), bf16(16, 64, 64), SIZES).as_text()
     assert len(set(re.findall(r'kernel_hash = "(?:[^"\\]|\\.)*"', text))) == 1
+
+
+def mlp_step(layout, x, w, bias, w_out):
+    def mlp(x, w, bias, w_out):
+        w, bias = (tuple(own) if layout == "pair" else own[0] for own in (w, bias))
+        gate_layout = None if layout == "pair" else layout
+        return jaxgemm.mlp(x, w, w_out, b_in=bias, activation="silu" if layout else "gelu", gate_layout=gate_layout)
+
+    out, pull = jax.vjp(mlp, x, w, bias, w_out)
+    return out, pull(out)
+
+
+def mlp_arguments(layout, m, n, k):
+    count, n_in = (2, n) if layout == "pair" else (1, 2 * n if layout else n)
+    return bf16(m, k), [bf16(k, n_in)] * count, [bf16(n_in)] * count, bf16(n, k)
+
+
+LAYOUTS = [None, "pair", "halves", "interleaved"]
+
+
+@needs_compiler
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("m, n, k", [(16384, 3072, 768), (8192, 14336, 4096)])
+def test_mlp_keeps_its_accumulators_in_registers_and_copies_nothing(layout, m, n, k, tmp_path, monkeypatch):
+    flat, tree = jax.tree.flatten(mlp_arguments(layout, m, n, k))
+    # The bare products are cuBLAS's, which cannot be compiled for without a GPU.
+    monkeypatch.setattr(jaxgemm, "mlp", functools.partial(jaxgemm.mlp, backend="hopper"))
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+    compiled = absent_gpu.compile(lambda *xs: mlp_step(layout, *tree.unflatten(xs)), *flat)
+    log = "".join(path.read_text() for path in tmp_path.glob("*.ptxas"))
+    # An epilogue may park a few addresses between tiles.
+    assert max(map(int, re.findall(r"(\d+) bytes spill", log))) <= 160 and "serialized" not in log
+    # The pre-activations, which their gradients overwrite, and the hidden array.
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.1 * (3 if layout else 2) * 2 * m * n
+
+
+@needs_compiler
+@pytest.mark.parametrize("donated", [False, True])
+def test_c_is_never_copied(donated):
+    f = functools.partial(jaxgemm.gemm, trans_a=True)
+    arguments = bf16(512, 4096), bf16(512, 2048), jax.ShapeDtypeStruct((4096, 2048), F32)
+    compiled = absent_gpu.compile(f, *arguments, donate_argnums=(2,) * donated)
+    assert " copy(" not in compiled.as_text() and compiled.memory_analysis().temp_size_in_bytes < 1 << 20
+    assert ("output_to_operand_aliasing" in compiled.as_text()) == donated
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("m, n, k", [(4096, 2048, 512), (16, 14336, 4096), (5000, 2051, 1001)])
+def test_mlp_lowers(layout, m, n, k):
+    assert "_fused_" in absent_gpu.lower(functools.partial(mlp_step, layout), *mlp_arguments(layout, m, n, k)).as_text()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize("dtype", [BF16, F32, jnp.float8_e4m3fn, np.int8])
+def test_every_kind_of_operand_and_result_lowers(swap, dtype):
+    def epilogue(acc, *operands):
+        y = jax.nn.mish(sum((x.astype(F32) for x in operands), acc))
+        return y.astype(dtype), y.sum(0), y.max(1), jax.nn.gelu(y, approximate=False).min()
+
+    def f(x, w, sizes, *operands):
+        config = jaxgemm.Config(128, 128, stages=2, swap=swap)
+        return jaxgemm.ragged_dot(x, w, sizes, epilogue=epilogue, operands=operands, config=config)
+
+    operands = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(), (16, 1, 200), (300, 1), (300, 200)]]
+    arguments = bf16(300, 72), bf16(16, 72, 200), SIZES, *operands
+    assert jaxgemm.explain(f, *arguments, device="h100")[0].problem.epilogue
+    assert "@mosaic_gpu" in absent_gpu.lower(f, *arguments).as_text()

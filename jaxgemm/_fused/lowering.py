@@ -9,7 +9,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jaxgemm._core.epilogue import Epilogue, Packing, Port
-from jaxgemm._fused import whole
+from jaxgemm._fused import odd, whole
 from jaxgemm._fused.stage import Stage
 from jaxgemm._planning.planner import Plan
 from jaxgemm._product import lowering
@@ -50,7 +50,10 @@ def plans(stage: Stage, target: Target, avals: Sequence[Any]) -> list[Plan]:
 
 def run(stage: Stage, spare: frozenset[int], target: Target, *arrays: jax.Array) -> list[jax.Array]:
     stage, places = _distinct(stage)
-    results = _run(stage, spare, target, arrays) if stage.products else whole.run(stage, *arrays)
+    if stage.products:
+        results = _run(stage, spare, target, arrays)
+    else:
+        results = odd.run(stage, spare, arrays) if odd.suits(stage, target, arrays) else whole.run(stage, *arrays)
     return [results[i] for i in places]
 
 

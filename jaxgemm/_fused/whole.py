@@ -36,7 +36,7 @@ def run(stage: Stage, *arrays: jax.Array) -> list[jax.Array]:
         for x, labels in zip(operands, stage.operands, strict=True)
         for half in halves(x, labels)
     ]
-    outputs = stage.program.run(inputs, lambda value: lax.full(shape, value, value.dtype), _apply)
+    outputs = stage.program.run(inputs, lambda value: lax.full(shape, value, value.dtype), apply)
     return [
         finish(stage, result, jnp.stack(values, -1), (*space, GATE), bounds)
         if GATE in result.labels
@@ -45,7 +45,7 @@ def run(stage: Stage, *arrays: jax.Array) -> list[jax.Array]:
     ]
 
 
-def _apply(step: Step, *arguments: jax.Array) -> Any:
+def apply(step: Step, *arguments: jax.Array) -> Any:
     if step.primitive is lax.convert_element_type_p:
         return lax.convert_element_type(arguments[0], step.dtype)
     return step.primitive.bind(*arguments, **dict(step.params))

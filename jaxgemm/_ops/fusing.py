@@ -11,7 +11,6 @@ from jax import lax
 
 from jaxgemm._core.sequences import replaced
 from jaxgemm._epilogue.split import split
-from jaxgemm._fused import linear  # noqa: F401  It registers the derivative.
 from jaxgemm._fused.primitive import fused
 from jaxgemm._fused.stage import RESIDUAL_NAME, Arrays, Result, Stage, width
 from jaxgemm._ops import arguments

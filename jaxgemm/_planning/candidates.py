@@ -55,16 +55,24 @@ def candidates(problem: Problem, device: Device) -> Iterator[Config]:
         config = dataclasses.replace(config, stages=stages, raster_width=_raster_width(problem, config))
         if limits.why_not_config(problem, config):
             continue
-        yield config
         if problem.epilogue:  # K is split only for bare products.
-            if stages > 4 and Geometry(problem, config).store_slots == 1:
-                yield dataclasses.replace(config, stages=stages - 1)  # It buys more slots.
+            yield from _with_more_slots(problem, config)
             continue
+        yield config
         # Split K only to fill idle cores.
         blocks = schedule_for(problem, config).max_count * config.cluster_size
         most = min(device.cores // blocks, problem.mean_k // _MIN_SPLIT_K)
         for split_k in sorted({most, most // 2} - {0, 1}):
             yield dataclasses.replace(config, split_k=split_k)
+
+
+def _with_more_slots(problem: Problem, config: Config) -> Iterator[Config]:
+    """A stage less may buy an epilogue a second slot. For the largest dense ping-pong tiles it always pays."""
+    is_short = config.stages > 4 and Geometry(problem, config).store_slots == 1
+    if is_short:
+        yield dataclasses.replace(config, stages=config.stages - 1)
+    if not (is_short and problem.structure == "dense" and config.pingpong and config.block_m * config.block_n > 128**2):
+        yield config
 
 
 def _raster_width(problem: Problem, config: Config) -> int:

@@ -49,22 +49,21 @@ class Rates(NamedTuple):
 
 RATES = Rates()
 FUSED_RATES = Rates(
-    step=0.0473,
-    multiply=0.0206,
-    load=0.00714,
-    crowded_load=0.00176,
-    paired_pingpong=0.0864,
-    store=0.113,
-    store_wait=0.338,
-    memory=0.306,
-    core_sharpness=7.81,
-    memory_sharpness=1.95,
-    latency=0.714,
-    uncached_load=0.000579,
-    instruction=0.00403,
-    crossing=0.933,
-    spilling=1.77,
-    swapped=0.00365,
+    step=0.0205,
+    multiply=0.0205,
+    load=0.00837,
+    crowded_load=0.00202,
+    store=0.332,
+    store_wait=0.0917,
+    memory=0.3,
+    core_sharpness=11.7,
+    memory_sharpness=2.22,
+    latency=0.879,
+    uncached_load=0.00024,
+    instruction=0.00656,
+    crossing=0.779,
+    spilling=2.08,
+    swapped=0.0163,
 )  # Fitted to products with epilogues.
 RESIDENT_ELEMENTS = 6 << 20
 

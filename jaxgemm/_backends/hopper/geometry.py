@@ -92,8 +92,10 @@ class Geometry:
 
     @property
     def consumer_registers(self) -> int:
-        """Per thread, of 504 for the three warpgroups. A producer of partial steps needs more than 40."""
-        return 224 if self.problem.structure == "ragged_k" else 232
+        """Per thread, of 504 for the three warpgroups. The more a producer must work out, the more it needs."""
+        return {"dense": 240 if self.problem.epilogue else 232, "ragged_m": 232, "ragged_k": 224}[
+            self.problem.structure
+        ]
 
     @property
     def producer_registers(self) -> int:
@@ -163,7 +165,8 @@ class Geometry:
     def unrolled_chunks(self) -> int:
         """Chunks per turn of the epilogue's loop. Long code misses the instruction cache, and compiles slowly."""
         each = (instructions.count(self.epilogue) + len(self.stream_dtypes)) * self.chunk_width / 2
-        if self.chunks * each <= _UNROLLED_INSTRUCTIONS:
+        # Looping takes moves between registers, which only a long K hides.
+        if self.chunks * each <= _UNROLLED_INSTRUCTIONS * (1.4 if self.problem.k <= 1024 else 1):
             return self.chunks
         divisors = (n for n in range(2, self.chunks) if self.chunks % n == 0)
         return max((n for n in divisors if 2 * n * each <= _UNROLLED_INSTRUCTIONS), default=1)

@@ -78,10 +78,12 @@ class Vector(Scalar):
 
     def _load(self, part: Part, size: int, layout: Any) -> jax.Array:
         first, matrix = part.chunk(0), part.matrix(self.port)
-        start = first.row if self.port.has_m else first.col
+        indices = plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=layout) + (
+            first.row if self.port.has_m else first.col
+        )
         if self.interpreted:
-            return self.array[matrix].at[start + jnp.arange(size)].get(mode="clip")
-        return mosaic.load_clamped(self.array, (matrix, start), (size,), layout)
+            return self.array[matrix].at[indices].get(mode="clip")
+        return mosaic.gather(self.array.at[matrix], indices, layout)
 
 
 class StagedVector(Vector):

@@ -80,26 +80,34 @@ def _transposing_layout(dtype: np.dtype) -> Any:
     return _WGMMA if dtype.itemsize == 2 and jax.__version_info__ >= (0, 11) else plgpu.Layout.WGMMA_TRANSPOSED
 
 
-def load_clamped(
-    array: Ref, corner: Sequence[Int], shape: tuple[int, ...], layout: Any, *, transposed: bool = False
-) -> jax.Array:
-    """Reads along the last axes of `array`, repeating the last element of each for those past its end."""
-    leading, is_signed = len(corner) - len(shape), mgpu.utils.is_signed(array.dtype)
-    like = plgpu.ShapeDtypeStruct(shape, array.dtype, layout)
+def gather(array: Ref, indices: jax.Array, layout: Any) -> jax.Array:
+    """`array[indices]`, with its last element for any index outside it. `layout` has one element per register."""
+    like = plgpu.ShapeDtypeStruct(indices.shape, array.dtype, layout)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**_READ_ONLY), [_SCALAR] * len(corner)), return_type=like)
-    def gather(_: Any, array: ir.Value, corner: Any) -> Any:
-        kind, corner = ir.MemRefType(array.type), list(map(_index, corner))
-        last = [mgpu.c(size - 1, ir.IndexType.get()) for size in kind.shape[leading:]]
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**_READ_ONLY), layout), return_type=like)
+    def load_each(_: Any, array: ir.Value, indices: Any) -> Any:
+        last = mgpu.c(ir.MemRefType(array.type).shape[0] - 1, indices.mlir_dtype)
+        return indices.foreach(
+            lambda index, _: memref.load(array, [arith.index_castui(ir.IndexType.get(), arith.minui(index, last))]),
+            create_array=True,
+            is_signed=mgpu.utils.is_signed(like.dtype),
+        )
 
-        def load_element(_: ir.Value, at: Sequence[ir.Value]) -> ir.Value:
-            wanted = map(arith.addi, corner[leading:], at[::-1] if transposed else at)
-            return memref.load(array, [*corner[:leading], *map(arith.minui, wanted, last)])
+    return load_each(array, indices)
 
-        blank = mgpu.FragmentedArray.splat(mgpu.c(0, kind.element_type), shape, layout.to_mgpu(), is_signed=is_signed)
-        return blank.foreach(load_element, create_array=True, is_signed=is_signed)
 
-    return gather(array, list(map(jnp.int32, corner)))
+def scatter(array: Ref, indices: jax.Array, values: jax.Array, layout: Any) -> None:
+    """`array[indices] = values` in the same way, but for the indices outside it."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
+    def store_each(_: Any, array: ir.Value, indices: Any, values: Any) -> None:
+        size = mgpu.c(ir.MemRefType(array.type).shape[0], indices.mlir_dtype)
+        for pair in zip(indices.registers.flat, values.registers.flat, strict=True):
+            index, value = (vector.extract(x, [], [0]) for x in pair)
+            with mgpu.when(arith.cmpi(arith.CmpIPredicate.ult, index, size)):
+                memref.store(value, array, [arith.index_castui(ir.IndexType.get(), index)])
+
+    store_each(array, indices, values)
 
 
 def copy_masked(source: Ref, out: Ref, matrix: Int, row: Int, col: Int, rows: Int, cols: Int) -> None:
