@@ -193,3 +193,17 @@ def test_every_kind_of_operand_and_result_lowers(swap, dtype):
     arguments = bf16(300, 72), bf16(16, 72, 200), SIZES, *operands
     assert jaxgemm.explain(f, *arguments, device="h100")[0].problem.epilogue
     assert "@mosaic_gpu" in absent_gpu.lower(f, *arguments).as_text()
+
+
+@pytest.mark.quick
+def test_a_lone_reduction_and_a_bias_gradient_lower():
+    def amax(x, w, bias):
+        return jaxgemm.gemm(x, w, bias=bias, scale_b=bias, return_amax=True).amax
+
+    def gradients(*arguments):
+        out, pull = jax.vjp(lambda x, w, bias: jaxgemm.gemm(x, w, bias=bias, activation="gelu"), *arguments)
+        return pull(out)
+
+    for f, kernels in ((amax, 1), (gradients, 2)):
+        text = absent_gpu.lower(f, bf16(4096, 1024), bf16(1024, 4096), bf16(4096)).as_text()
+        assert text.count("@mosaic_gpu") == kernels

@@ -145,6 +145,7 @@ def test_result_dtypes():
     assert dtypes(lambda acc: (acc, acc.astype(F16), acc.sum(0))) == [BF16, F16, F32]
     assert dtypes(lambda acc: (acc, acc.astype(BF16)), out_dtype=F32) == [F32, BF16]
     assert dtypes(lambda acc: acc.astype(F16), out_dtype=F32) == [F32]
+    assert dtypes(lambda acc: (acc > 0, acc), out_dtype=F32) == [bool, F32]
     assert dtypes(lambda acc: acc * 0.5, A.astype(np.int8), B.astype(np.int8)) == [F32]
     assert dtypes(lambda acc: acc * 0.5, A.astype(np.int8), B.astype(np.int8), out_dtype=BF16) == [BF16]
 
@@ -347,6 +348,29 @@ def test_ragged_reductions_skip_dead_rows(backend):
         )
 
     assert_like(f, ragged_reference(epilogue, {0}), poisoned(A), W, eighths(2, 3, 1, N))
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [lambda r, t: r[:, :1] * t, lambda r, t: jax.nn.sigmoid(r[:, 0] * t).reshape(-1, 1), lambda r, t: r[:, ::-1] * t],
+)
+def test_dead_rows_of_a_rearranged_operand_reach_no_gradient(scale):
+    def f(r, t):
+        return jaxgemm.ragged_dot(A, W, SIZES, group_offset=OFFSET, epilogue=lambda acc: acc * scale(r, t))
+
+    reference = functools.partial(
+        ragged_reference(lambda acc, r, t: acc * scale(r, t), ()), A.astype(F32), W.astype(F32)
+    )
+    assert_like(f, reference, poisoned(eighths(2, M, N, dtype=F32)), np.float32(2))
+
+
+def test_a_dropout_mask_arrives_as_booleans():
+    def f(key):
+        return jaxgemm.matmul(A, B, epilogue=lambda acc: jnp.where(jax.random.bernoulli(key, 0.5, acc.shape), acc, 0))
+
+    key = jax.random.key(0)
+    assert_close(f(key), np.asarray(jax.random.bernoulli(key, 0.5, (M, N))) * in_float64(jnp.matmul, A, B))
+    assert [port.dtype for port in jaxgemm.explain(f, key, device="h100")[0].problem.epilogue.operands] == [bool]
 
 
 def test_as_many_rows_as_groups(backend):

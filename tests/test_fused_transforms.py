@@ -219,7 +219,7 @@ def test_export_with_a_symbolic_batch():
     x, w, bias = setup("matmul")[2]
     f = jax.jit(lambda x: jaxgemm.mlp(x, (w, w.T), w, b_out=bias))
     with jax.default_device(jax.devices("cpu")[0]):
-        exported = jax.export.export(f)(jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 8"), F32))
+        exported = jax.export.export(f, platforms=["cpu"])(jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 8"), F32))
         assert_close(exported.call(x), np.asarray(f(x)), 1e-6)
 
 
@@ -283,3 +283,29 @@ def test_tensor_parallelism_gathers_nothing_and_keeps_the_kernels():
         assert "all-gather" not in jax.jit(f).lower(*arrays).compile().as_text()
         fused = [plan.problem for plan in jaxgemm.explain(f, *arrays, device="h100") if plan.problem.epilogue]
     assert [(p.m, p.out_n, p.k) for p in fused] == [(128, 128, 256)] * 2
+
+
+@pytest.mark.parametrize("layout", ["halves", "interleaved"])
+def test_second_derivative_in_a_packed_bias(layout):
+    x, w, bias = (eighths(i, *shape, dtype=F32) for i, shape in enumerate([(3, 4), (4, 6), (6,)]))
+    ours = functools.partial(jaxgemm.glu, x, w, gate_layout=layout, precision="highest")
+    plain = functools.partial(plain_glu, layout, jax.nn.silu, x, w)
+    assert_same(lambda f: jax.hessian(lambda bias: f(bias=bias).sum()), ours, plain, bias)
+
+
+def test_a_custom_derivative_that_captures_a_tracer_raises():
+    def gradient(x, scale):
+        f = jax.custom_jvp(lambda x: x)
+        f.defjvp(lambda xs, ts: (xs[0], ts[0] * scale))
+        return jax.grad(lambda x: jaxgemm.matmul(x, x, epilogue=f).sum())(x)
+
+    with pytest.raises(ValueError, match="should take as an argument"):
+        jax.jit(gradient)(np.ones((4, 4), F32), 2.0)
+
+
+def test_out_sharding_leaves_reductions_alone():
+    mesh, (x, w, _) = mesh_of(AxisType.Explicit), setup("ragged")[2]
+    with jax.set_mesh(mesh):
+        arrays = put(mesh, (x, P()), (w, P()), (SIZES[0], P()))
+        y, most = jaxgemm.ragged_dot(*arrays, out_sharding=P("x", None), epilogue=lambda acc: (acc, acc.max()))
+    assert y.sharding.spec == P("x", None) and most == np.asarray(y).max()

@@ -224,3 +224,25 @@ def test_a_new_alpha_does_not_compile(caplog):
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         jaxgemm.gemm(A, B, **options)
+
+
+@pytest.mark.parametrize(
+    "options, want",
+    [
+        ({"alpha": 1000.0, "out_dtype": F32}, 2.56e9),
+        ({"alpha": 1000, "out_dtype": np.int8}, 127),
+        ({"alpha": 2**40, "out_dtype": F32}, 2.56e6 * 2**40),
+        ({"activation": "squared_relu", "out_dtype": F32}, 2.56e6**2),
+        ({"activation": "silu", "out_dtype": np.int32}, 2.56e6),
+    ],
+)
+def test_integer_sums_do_not_wrap_on_their_way_to_another_dtype(options, want):
+    x = np.full((1, 256), 100, np.int8)
+    np.testing.assert_allclose(jaxgemm.gemm(x, x.T, **options), want, rtol=2**-23)
+
+
+@pytest.mark.parametrize("options", [{"alpha": 0.5}, {"alpha": 2}, {"activation": lambda z: jnp.where(z > 0, z, 0)}])
+def test_python_numbers_fuse_under_x64(options):
+    with jax.enable_x64():
+        (plan,) = jaxgemm.explain(functools.partial(jaxgemm.gemm, **options), A, B, device="h100")
+    assert plan.problem.epilogue

@@ -133,5 +133,5 @@ def test_ragged_tf32_with_its_gradients(hopper):
 
 def test_a_config_that_leaves_no_room_for_the_epilogue_raises(hopper):
     a, full = eighths(0, 128, 64), eighths(1, 128, 128, dtype=F32)
-    with pytest.raises(ValueError, match="from 2 to 3 for this tile and epilogue"):
+    with pytest.raises(ValueError, match="from 2 to 3 for this tile and what its epilogue stores"):
         jaxgemm.gemm(a, a, full, trans_b=True, return_aux=True, aux_dtype=BF16, config=Config(128, 256))

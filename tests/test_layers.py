@@ -131,9 +131,19 @@ X, W = np.ones((4, 8), BF16), np.ones((8, 6), BF16)
         ({"b_out": W[0]}, ValueError, r"b_out must have shape \(8,\)"),
         ({"activation": gpt_oss}, TypeError, "two in a gated block"),
         ({"activation": jnp.sum}, ValueError, "activation must return one array"),
+        ({"activation": lambda z: jnp.broadcast_to(z.sum(), z.shape)}, ValueError, "must be elementwise"),
         ({"x": [1.0]}, TypeError, "x must be an array"),
     ],
 )
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         jaxgemm.mlp(**{"x": X, "w_in": W, "w_out": W.T, **arguments})
+
+
+@pytest.mark.parametrize(
+    "x, w", [(jnp.float8_e4m3fn,) * 2, (jnp.float8_e4m3fn, jnp.float8_e5m2), (BF16, jnp.int4), (np.int8,) * 2]
+)
+def test_narrow_operands_do_not_overflow_in_between(x, w):
+    x, w_in, w_out = jnp.full((1, 4096), 4, x), jnp.full((4096, 2), 4, w), jnp.ones((2, 1), w)
+    assert jaxgemm.mlp(x, (w_in, w_in), w_out, out_dtype=F32) == 2.0**33
+    assert (jaxgemm.glu(x, (w_in, w_in), activation=jnp.multiply, out_dtype=jnp.float8_e4m3fn).astype(F32) == 448).all()

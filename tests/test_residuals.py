@@ -98,3 +98,12 @@ def test_the_same_bits_alone_and_in_a_gradient(hopper, m, k):
         lambda x: jaxgemm.mlp(x, (w, -w), v),
     ):
         np.testing.assert_array_equal(f(x), jax.vjp(f, x)[0])
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_sum_has_the_same_bits_too(hopper, axis):
+    def epilogue(acc):
+        return (y := jax.nn.relu(acc * 1.1)), y.sum(axis)
+
+    f, x = functools.partial(jaxgemm.matmul, b=normal(1, 64, 128), epilogue=epilogue, out_dtype=F32), normal(0, 128, 64)
+    np.testing.assert_array_equal(f(x)[1], jax.vjp(f, x)[0][1])

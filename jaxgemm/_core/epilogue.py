@@ -88,21 +88,21 @@ class Epilogue:
     """A program and the arrays around it. Its inputs are the product's sums, then the operands.
 
     Attributes:
-      gated: The product's N columns are a gate and an up projection, of N / 2 each, which the
-        program gets as two sums. They are packed in rhs as `packing` says, or else are two arrays.
+      sums: Two if the product's N columns are a gate and an up projection, of N / 2 each. They
+        are packed in rhs as `packing` says, or else are two arrays. Zero if there is no product.
       approximate: Every array is rounded to 16 bits or fewer, so tanh and erfc need not be exact.
     """
 
     program: Program
     operands: tuple[Port, ...]
     results: tuple[Port, ...]
-    gated: bool = False
+    sums: int = 1
     packing: Packing | None = None
     approximate: bool = False
 
     @property
-    def sums(self) -> int:
-        return 1 + self.gated
+    def gated(self) -> bool:
+        return self.sums == 2
 
     def __str__(self) -> str:
         counts = f"operations={len(self.program.operations)} operands={len(self.operands)} results={len(self.results)}"

@@ -67,7 +67,7 @@ class Problem:
 
     @property
     def out_n(self) -> int:
-        return self.n // (self.epilogue.sums if self.epilogue else 1)
+        return self.n // 2 if self.epilogue and self.epilogue.gated else self.n
 
     @property
     def out_matrices(self) -> int:

@@ -1,4 +1,4 @@
-"""Activations by name, and how a gated block applies one."""
+"""Activations by name, how a gated block applies one, and the rounding that follows."""
 
 import inspect
 import math
@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 Activation = str | Callable[..., Any]
 
@@ -36,10 +37,14 @@ def _(primals: Any, tangents: Any) -> Any:
 
 
 _BY_NAME: dict[str, Callable[..., Any]] = {name: getattr(jax.nn, name) for name in _JAX_NAMES.split()} | {
-    "gelu": lambda x: _gelu(x.astype(jnp.result_type(x, 0.5))),
+    "gelu": _gelu,
     "gelu_exact": lambda x: jax.nn.gelu(x, approximate=False),
     "squared_relu": lambda x: jnp.square(jax.nn.relu(x)),
 }
+
+
+def keeps_integers(activation: Activation) -> bool:
+    return not isinstance(activation, str) or activation in ("identity", "relu", "relu6", "hard_tanh")
 
 
 def checked(activation: Any) -> Activation:
@@ -71,6 +76,21 @@ def activate(activation: Activation, *inputs: jax.Array) -> jax.Array:
 
 
 def _required_arguments(function: Callable[..., Any]) -> int:
+    if isinstance(function, jnp.ufunc):
+        return function.nin
     parameters = inspect.signature(function).parameters.values()
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return max(sum(p.default is p.empty for p in positional), 1)
+
+
+def saturate(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Converts, but keeps what is finite within the range of an integer or an 8-bit float."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        if jnp.issubdtype(x.dtype, jnp.floating):
+            return jnp.round(x).astype(dtype)  # This conversion saturates.
+        own, limits = jnp.iinfo(x.dtype), jnp.iinfo(dtype)
+        return jnp.clip(x, max(own.min, limits.min), min(own.max, limits.max)).astype(dtype)
+    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize == 1:
+        largest = float(jnp.finfo(dtype).max)
+        x = jnp.where(jnp.isfinite(x), jnp.clip(x, -largest, largest), x)
+    return x.astype(dtype)

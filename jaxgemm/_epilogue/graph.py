@@ -31,6 +31,15 @@ class Node:
     def name(self) -> str | None:
         return self.equation and self.equation.primitive.name
 
+    @property
+    def is_constant(self) -> bool:
+        return isinstance(self.value, np.ndarray) and not self.aval.shape
+
+    @property
+    def is_number(self) -> bool:
+        """Whether it was a Python number."""
+        return self.is_constant and self.aval.weak_type
+
 
 def trace(function: Callable[..., Any], avals: Sequence[Any]) -> tuple[list[Node], Any]:
     """Returns the inputs, and the pytree of outputs."""
@@ -61,7 +70,10 @@ def _inline(closed: Any, inputs: Sequence[Node]) -> list[Node]:
             results = _inline(equation.params[_PLAIN_CALLS[name]], arguments)
         elif name.startswith("reduce_") and equation.params.get("axes") == ():  # JAX's derivatives make these.
             results = list(arguments)
-        elif equation.effects and name != "get":
+        elif name == "convert_element_type" and arguments[0].is_number:  # Under x64 it is 64 bits wide until then.
+            aval = equation.outvars[0].aval
+            results = [Node(aval, value=np.asarray(arguments[0].value.item()).astype(aval.dtype))]
+        elif equation.effects and not equation.outvars:
             raise ValueError(f"an epilogue or activation must have no side effects, but {name} has")
         else:
             results = [Node(var.aval, equation, arguments, i) for i, var in enumerate(equation.outvars)]

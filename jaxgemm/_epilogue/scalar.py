@@ -45,8 +45,8 @@ def _why_not_aligned(nodes: Sequence[Node]) -> str | None:
             axes = tuple(node.equation.params["broadcast_dimensions"])
             if axes != tuple(range(node.aval.ndim - len(axes), node.aval.ndim)):
                 return node.name
-        elif node.value is not None and node.aval.shape:
-            return "an array captured by a function with a custom derivative"
+        elif node.value is not None and (node.aval.shape or isinstance(node.value, jax.core.Tracer)):
+            return "an array that a function with a custom derivative captures, and should take as an argument"
         elif node.equation and (why := why_not_elementwise(node)):
             return why
     return None

@@ -65,8 +65,8 @@ def split(name: str, function: Callable[..., Any], avals: Sequence[Any]) -> Elem
             why = None if elementwise.isdisjoint(node.inputs) else _first(reductions, node)
         if why:
             raise ValueError(
-                f"{name} must be elementwise, but uses {why} on the product. Only a sum, max or min that is "
-                "returned, and not applied to the product again, may combine elements"
+                f"{name} must be elementwise, but uses {why} on the product or a per-group operand. Only a "
+                "sum, max or min that is returned, and not applied to the product again, may combine elements"
             )
         if node in elementwise and (node.aval.ndim != len(shape) or not _broadcasts(node.aval.shape, shape)):
             raise ValueError(f"{name} must keep the product's shape {shape}, but {node.name} gives {node.aval.shape}")
@@ -100,18 +100,26 @@ def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
 
 
 def _fusible(nodes: Sequence[Node], dependent: set[Node]) -> set[Node]:
-    """The operations to do element by element. Done ahead, each would cost a kernel and an array."""
-    fusible, computed = set(), set[Node]()
+    """The operations to do element by element. Done ahead, each would cost a kernel, and would see dead rows."""
+    fusible, from_bits = set(), set[Node]()
     for node in (x for x in nodes if x.equation):
-        # Where XLA must compute an array anyway, it takes along what follows, such as a dropout mask's threshold.
-        follows = any(x in computed and x.aval.shape == node.aval.shape for x in node.inputs)
+        # XLA takes along what follows random bits, so that a dropout mask arrives as one byte and not four.
+        follows = any(x in from_bits and x.aval.shape == node.aval.shape for x in node.inputs)
+        narrows = node.name == "convert_element_type" and node.inputs[0].aval.dtype.itemsize > 4
         # A custom gradient may need the operand's whole gradient, to clip it for instance.
-        is_plain = node.name != "custom_vjp_call" and not scalar.why_not_elementwise(node)
-        if node in dependent or (is_plain and not follows):
+        is_plain = node.name != "custom_vjp_call" and (_only_moves_ones(node) or not scalar.why_not_elementwise(node))
+        if node in dependent or (is_plain and not follows and not narrows):
             fusible.add(node)
-        elif node.name not in ("iota", "reshape", "squeeze"):
-            computed.add(node)
+        elif follows or node.name == "random_bits":
+            from_bits.add(node)
     return fusible
+
+
+def _only_moves_ones(node: Node) -> bool:
+    """Whether it adds or drops axes of length 1."""
+    if node.name not in ("reshape", "squeeze") or (node.name == "reshape" and node.equation.params["dimensions"]):
+        return False
+    return [n for n in node.aval.shape if n != 1] == [n for n in node.inputs[0].aval.shape if n != 1]
 
 
 def _follow_axes(
@@ -122,6 +130,9 @@ def _follow_axes(
     def arguments(node: Node, axes: Axes) -> list[tuple[Node, Axes]]:
         if node.name == "broadcast_in_dim":
             return [_placed(node.inputs[0], [axes[i] for i in node.equation.params["broadcast_dimensions"]])]
+        if _only_moves_ones(node):
+            kept = (axis for axis in axes if axis is not None)
+            return [(node.inputs[0], tuple(None if size == 1 else next(kept) for size in node.inputs[0].aval.shape))]
         return [_placed(x, axes[len(axes) - x.aval.ndim :]) for x in node.inputs]
 
     ends = [_placed(x, range(x.aval.ndim)) for x in values]
@@ -133,9 +144,11 @@ def _follow_axes(
 
     copies, sources = dict[tuple[Node, Axes], Node](), {}
     for node, axes in sorted(found, key=lambda use: use[0].number):
-        if node in fusible:
+        if node in fusible and _only_moves_ones(node):
+            copy = copies[arguments(node, axes)[0]]
+        elif node in fusible:
             copy = Node(node.aval, node.equation, tuple(map(copies.__getitem__, arguments(node, axes))), node.index)
-        elif node in inputs or (isinstance(node.value, np.ndarray) and not node.aval.shape):
+        elif node in inputs or node.is_constant:
             copy = node
         else:
             copy = Node(node.aval)

@@ -75,9 +75,9 @@ def _per_element(forward: Forward, arrays: Arrays, index: int, cotangent: Any) -
     if not result.reduction:
         return cotangent
     if result.reduction == "sum":
-        full = stage.aval(forward.avals.flat, stage.space, result.dtype)
+        full = stage.aval(forward.avals.flat, _unreduced(stage, result), result.dtype)
         sharding = full.sharding if full.sharding.mesh.explicit_axes else None
-        return spread(cotangent, result.labels, stage.space, full.shape, sharding)
+        return spread(cotangent, result.labels, _unreduced(stage, result), full.shape, sharding)
 
     # Only the unrounded elements can say which of them won, so they are computed again.
     elements = Result(stage.space, result.dtype)
@@ -94,6 +94,12 @@ def _per_element(forward: Forward, arrays: Arrays, index: int, cotangent: Any) -
     return step(lambda y, best, ties, ct: jnp.where(y == best, ct / ties, 0), elements, best, ties, cotangent)
 
 
+def _unreduced(stage: Stage, result: Result) -> Labels:
+    if GATE not in result.labels:
+        return stage.space
+    return (*stage.space, GATE) if result.labels[-1] == GATE else (*stage.space[:-1], GATE, stage.space[-1])
+
+
 def _elementwise(
     stage: Stage, arrays: Arrays, function: scalar.Function, operands: Sequence[Any], results: Sequence[Result]
 ) -> list[jax.Array]:
@@ -107,7 +113,7 @@ def _through_epilogue(forward: Forward, residuals: Residuals, cotangents: Sequen
     stage, d = forward.stage, forward.derivative([None if ct is None else ct.dtype for ct in cotangents])
     seeds = stage.by_result(list(map(d.cotangents.get, range(len(stage.program.outputs)))))
     sources = [
-        _Source(ct, stage.space if result.reduction else result.labels, nodes)
+        _Source(ct, _unreduced(stage, result), nodes)
         for ct, result, nodes in zip(cotangents, stage.results, seeds, strict=True)
         if ct is not None
     ]

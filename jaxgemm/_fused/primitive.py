@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, partial_eval
 
-from jaxgemm._fused import lowering
+from jaxgemm._fused import donation, lowering, planning
 from jaxgemm._fused.stage import Arrays, Stage, chained
 from jaxgemm._product import lowering as product_lowering
 from jaxgemm._product.primitive import batched, product
@@ -61,8 +61,8 @@ def _one_by_one(stages: Sequence[Stage], *arrays: jax.Array) -> list[jax.Array]:
 
 def _products_first(stage: Stage, *flat: jax.Array) -> list[jax.Array]:
     arrays = stage.arrays(flat)
-    if lowering.is_bare(stage):
-        return [product(stage.spec, lowering.bare_options(stage), *arrays.product())]
+    if planning.is_bare(stage):
+        return [product(stage.spec, planning.bare_options(stage), *arrays.product())]
     sums = [product(stage.spec, stage.options, *arrays.product(i)) for i in range(stage.products)]
     return fused([stage.without_products], *sums, *arrays.operands, *arrays.bounds)
 
@@ -79,7 +79,7 @@ def _lower(platform: str, ctx: Any, *arrays: Any, stages: Sequence[Stage]) -> An
     split = stage.split(ctx.avals_in[: len(stage.labels.flat)])
     parts = in_parts(stages, ctx.avals_in)
     if not (parts or split.mesh.explicit_axes):
-        run = functools.partial(lowering.run, stage, lowering.spare_operands(stage, ctx))
+        run = functools.partial(lowering.run, stage, donation.spare_operands(stage, ctx))
         return product_lowering.lower(platform, ctx, arrays, stage.options, run)
 
     def local(*shards: jax.Array) -> list[jax.Array]:

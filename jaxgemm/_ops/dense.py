@@ -44,7 +44,7 @@ def matmul(
       trans_out: Return the transpose of the product, without copying it.
       epilogue: An elementwise JAX function of the unrounded sums, which are float32 for 16-bit
         operands. It may capture arrays, return several, and return their sums, maxima and minima.
-        An array that it leaves in the sums' dtype is rounded to `out_dtype`.
+        Arrays that it leaves in the sums' dtype are rounded to `out_dtype`, and others keep theirs.
       operands: More arguments of `epilogue`. They broadcast against the output.
       in_place: Let a result overwrite the operand of its shape and dtype even where a donation
         cannot be seen, as in a loop's carry.

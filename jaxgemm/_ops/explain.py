@@ -9,7 +9,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxgemm._core.device import Device, as_device
-from jaxgemm._fused import lowering
+from jaxgemm._fused import planning
 from jaxgemm._fused.linear import linear_p, push
 from jaxgemm._fused.primitive import fused_p, in_parts
 from jaxgemm._planning.planner import Plan
@@ -54,7 +54,7 @@ def _plans(jaxpr: Any, device: Device) -> Iterator[Plan]:
             yield target.plan(problem_of(spec, options, shards), options)
         elif primitive is fused_p:
             (stage,) = params["stages"]
-            yield from lowering.plans(stage, *_on_device(stage.split(avals), stage.labels.flat, avals, device))
+            yield from planning.plans(stage, *_on_device(stage.split(avals), stage.labels.flat, avals, device))
         for inner in jaxprs_in_params(params):
             yield from _plans(inner, device)
 

@@ -150,9 +150,9 @@ def fuse(
         return tuple(bare.space[axis] for axis in axes)
 
     results = [Result(labels_of(x.axes), x.dtype, x.reduction) for x in cut.outputs]
+    is_only = static.out_dtype is not None and sum(not result.reduction for result in results) == 1
     for i, result in enumerate(results):
-        is_asked = i == 0 and static.out_dtype is not None
-        if rounds and not result.reduction and (result.dtype == sums or is_asked):
+        if rounds and not result.reduction and (result.dtype == sums or is_only):
             results[i] = result._replace(dtype=result_dtype(static, lhs, rhs))
     operands = [*labelled, *((x, labels_of(axes)) for x, axes in cut.operands)]
     stage = bare.computing(cut.function, [(labels, x.dtype) for x, labels in operands], results)
@@ -165,5 +165,5 @@ def fuse(
     return Fusion(stage, [x for x, _ in operands], cut.finish)
 
 
-def result_dtype(static: arguments.StaticOptions, lhs: Any, rhs: Any) -> np.dtype:
-    return jnp.result_type(lhs, rhs) if static.out_dtype is None else jax.dtypes.canonicalize_dtype(static.out_dtype)
+def result_dtype(static: arguments.StaticOptions, *factors: Any) -> np.dtype:
+    return jnp.result_type(*factors) if static.out_dtype is None else jax.dtypes.canonicalize_dtype(static.out_dtype)

@@ -1,6 +1,6 @@
 """The BLAS product: scales, a bias, an activation and their by-products, as one epilogue."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,14 +27,18 @@ class GemmResult(NamedTuple):
     amax: jax.Array | None
 
 
+# What is known of alpha or beta while tracing.
+_Kind = Literal["zero", "one", "nonzero", "unknown"]
+
+
 class _Form(NamedTuple):
     """All about a call that is not an array."""
 
     trans_a: bool
     trans_b: bool
     activation: Activation
-    zero: frozenset[str]  # Which of alpha and beta are known to be zero,
-    nonzero: frozenset[str]  # and which not to be.
+    alpha: _Kind
+    beta: _Kind
     return_aux: bool
     return_amax: bool
     aux_dtype: np.dtype | None
@@ -77,7 +81,8 @@ def gemm(
         amax = max(abs(activation(z)))
 
     Where `alpha` is zero or K is 0, no NaN in `a` or `b` reaches the result, nor one in `c` where
-    `beta` is zero. Integer and 8-bit float results saturate, and integers round half to even.
+    `beta` is zero. 8-bit results saturate, and integers round half to even. With integer terms and
+    an int32 result the arithmetic is int32, which is exact or wraps around.
 
     Args:
       a: As in `matmul`, like `b`, `trans_a`, `trans_b`, `precision`, `backend` and `config`.
@@ -100,24 +105,19 @@ def gemm(
     given = {"c": c, "alpha": alpha, "beta": beta, "bias": bias, "scale_a": scale_a, "scale_b": scale_b}
     given |= {"scale_c": scale_c, "scale_out": scale_out, "scale_aux": scale_aux}
     terms = {name: arguments.as_array(name, x) for name, x in given.items() if x is not None}
-    numbers = {
-        name: x
-        for name, x in terms.items()
-        if name in ("alpha", "beta") and np.isscalar(x) and not isinstance(x, jax.Array)
-    }
-    if c is None and (in_place or scale_c is not None or numbers.get("beta", beta is not None)):
+    # All but 0 and 1 are passed as values, so that a new one does not compile anew.
+    known = {name: _kind(terms.get(name, 1)) for name in ("alpha", "beta")}
+    if c is None and (in_place or scale_c is not None or (beta is not None and known["beta"] != "zero")):
         raise ValueError("beta, scale_c and in_place need c, got c=None")
     if not return_aux and (scale_aux is not None or aux_dtype is not None):
         raise ValueError("scale_aux and aux_dtype need return_aux=True")
-    # Other numbers are passed as values, so that a new one does not compile anew. Whole ones keep integer sums exact.
-    terms |= {name: int(x) for name, x in numbers.items() if isinstance(x, float) and x.is_integer() and abs(x) < 2**31}
-    terms = {name: x for name, x in terms.items() if numbers.get(name) not in (0, 1)}
+    terms = {name: _as_number(x) for name, x in terms.items() if known.get(name) not in ("zero", "one")}
     form = _Form(
         bool(trans_a),
         bool(trans_b),
         activations.checked(activation),
-        frozenset(name for name, x in numbers.items() if x == 0),
-        frozenset(name for name, x in numbers.items() if x != 0),
+        known["alpha"],
+        known["beta"],
         bool(return_aux),
         bool(return_amax),
         arguments.as_dtype("aux_dtype", aux_dtype),
@@ -127,6 +127,19 @@ def gemm(
     )
     run = _cached_gemm if isinstance(form.activation, str) else _gemm
     return run(arguments.as_array("a", a), arguments.as_array("b", b), terms, form)
+
+
+def _kind(x: Any) -> _Kind:
+    if not isinstance(x, int | float | complex | np.generic):
+        return "unknown"
+    return "zero" if x == 0 else "one" if x == 1 else "nonzero"
+
+
+def _as_number(x: Any) -> Any:
+    """A Python number as an int if it is one that int32 holds, which keeps integer sums exact, and else as a float."""
+    if type(x) not in (int, float):
+        return x
+    return int(x) if abs(x) < 2**31 and float(x).is_integer() else float(x)
 
 
 def _gemm(a: Any, b: Any, terms: dict[str, Any], form: _Form) -> Any:
@@ -140,34 +153,31 @@ def _gemm(a: Any, b: Any, terms: dict[str, Any], form: _Form) -> Any:
         fusing.check_broadcasts(name, x.shape, tuple(sizes[label] for label in spec.out))
         if jnp.iscomplexobj(x) and out_dtype.kind != "c":
             raise TypeError(f"{name} is complex, so the result must be too, got out_dtype {out_dtype}")
-    has_product = "alpha" not in form.zero and all(size != 0 for label, size in sizes.items() if label not in spec.out)
-    has_c = "c" in terms and "beta" not in form.zero
+    has_product = form.alpha != "zero" and all(size != 0 for label, size in sizes.items() if label not in spec.out)
+    has_c = "c" in terms and form.beta != "zero"
 
-    def widened(x: jax.Array, like: jax.Array) -> jax.Array:
-        return x if jax.typeof(x).weak_type else x.astype(sum_dtype(x.dtype, like.dtype))
-
-    def scaled(x: jax.Array, *names: str) -> jax.Array:
-        for name in (name for name in names if name in terms):
-            factor = widened(terms[name], x)
-            may_be_zero = name in ("alpha", "beta") and name not in form.nonzero
-            x = (
-                _times_or_zero(*jnp.broadcast_arrays(*(v.astype(jnp.result_type(x, factor)) for v in (x, factor))))
-                if may_be_zero
-                else x * factor
-            )
-        return x
+    is_exact = out_dtype.kind == "i" and out_dtype.itemsize >= 4 and activations.keeps_integers(form.activation)
 
     def function(acc: jax.Array) -> GemmResult:
+        def scaled(x: jax.Array, *names: str) -> jax.Array:
+            for name in (name for name in names if name in terms):
+                factor = terms[name].astype(x.dtype)
+                may_be_zero = {"alpha": form.alpha, "beta": form.beta}.get(name) == "unknown"
+                x = _times_or_zero(x, jnp.broadcast_to(factor, x.shape)) if may_be_zero else x * factor
+            return x
+
         with standard_promotion():
+            wide = (x if x.weak_type else sum_dtype(x.dtype, acc.dtype) for x in terms.values())
+            acc = acc.astype(jnp.result_type(acc, *wide, 0 if is_exact or acc.dtype.kind in "fc" else jnp.float32))
             z = scaled(acc, "scale_a", "scale_b", "alpha") if has_product else jnp.zeros_like(acc)
             if has_c:
-                z += scaled(widened(terms["c"], z), "scale_c", "beta")
+                z += scaled(jnp.broadcast_to(terms["c"].astype(z.dtype), z.shape), "scale_c", "beta")
             if "bias" in terms:
-                z += widened(terms["bias"], z)
+                z += terms["bias"].astype(z.dtype)
             y = activations.activate(form.activation, z)
             return GemmResult(
-                _saturate(scaled(y, "scale_out"), out_dtype),
-                _saturate(scaled(z, "scale_aux"), aux_dtype) if form.return_aux else None,
+                activations.saturate(scaled(y, "scale_out"), out_dtype),
+                activations.saturate(scaled(z, "scale_aux"), aux_dtype) if form.return_aux else None,
                 jnp.max(jnp.abs(y), initial=0) if form.return_amax else None,
             )
 
@@ -199,15 +209,3 @@ def _(primals: Any, tangents: Any) -> Any:
     (x, factor), (dx, dfactor) = primals, tangents
     # A factor that starts at zero must still get its gradient.
     return _times_or_zero(x, factor), jnp.where(factor == 0, 0, dx) * factor + x * dfactor
-
-
-def _saturate(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    if jnp.issubdtype(dtype, jnp.integer):
-        if jnp.issubdtype(x.dtype, jnp.floating):
-            return jnp.round(x).astype(dtype)  # This conversion saturates.
-        own, limits = jnp.iinfo(x.dtype), jnp.iinfo(dtype)
-        return jnp.clip(x, max(own.min, limits.min), min(own.max, limits.max)).astype(dtype)
-    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize == 1:
-        largest = float(jnp.finfo(dtype).max)
-        x = jnp.where(jnp.isfinite(x), jnp.clip(x, -largest, largest), x)
-    return x.astype(dtype)

@@ -1,5 +1,6 @@
 """Gated linear units and two-layer perceptrons."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, get_args
 
@@ -133,14 +134,13 @@ def _layers(arrays: Any, form: _Form) -> Any:
     x, weights, biases, last = jax.tree.unflatten(tree, vary_together(list(map(jnp.asarray, leaves))))
     _check(x, weights, biases, form)
     static = form.options
+    out_dtype = fusing.result_dtype(static, x, weights[0], *last[:1])
+    if static.out_dtype is None and not jnp.issubdtype(out_dtype, jnp.inexact):
+        out_dtype = np.dtype(jnp.float32)
+    first, factors = _first_layer(x, weights, biases, form, _hidden_dtype(x, weights[0], static) if last else out_dtype)
     if not last:
-        first, factors = _first_layer(x, weights, biases, form, static)
         return first.run(factors)
 
-    rounds = static.precision in (lax.DotAlgorithmPreset.BF16_BF16_F32, "BF16_BF16_F32")
-    first, factors = _first_layer(
-        x, weights, biases, form, static._replace(out_dtype=np.dtype(jnp.bfloat16) if rounds else None)
-    )
     (hidden,) = first.stage.result_avals([jax.typeof(array) for array in (*factors, *first.operands)])
     w_out, *b_out = last
     if w_out.ndim != 2 or len(w_out) != hidden.shape[-1]:
@@ -149,20 +149,28 @@ def _layers(arrays: Any, form: _Form) -> Any:
         raise ValueError(f"b_out must have shape {w_out.shape[1:]}, got {b_out[0].shape}")
     *rows, n = first.stage.space
     spec = Spec((*rows, n), (n, n + 1), (*rows, n + 1))
-    out_dtype = jnp.result_type(x, *weights, w_out) if static.out_dtype is None else static.out_dtype
     second = fusing.fuse(
         "b_out",
-        lambda acc, *bias: _biased(acc, bias),
+        lambda acc, *bias: activations.saturate(_biased(acc, bias), out_dtype),
         spec,
         static._replace(config=None, out_dtype=out_dtype),
         Arrays([hidden, jax.typeof(w_out)], [], []),
         [(bias, spec.out[-1:]) for bias in b_out],
         residual_name=form.residual_name,
+        rounds=False,
     )
     return fused([first.stage, second.stage], *factors, *first.operands, w_out, *second.operands)[0]
 
 
 _cached_layers = jax.jit(_layers, static_argnums=1, inline=True)
+
+
+def _hidden_dtype(x: jax.Array, w: jax.Array, static: arguments.StaticOptions) -> np.dtype:
+    """What the operands promote to, where 8-bit ones and integers count as bfloat16, which has the range."""
+    if static.precision in (lax.DotAlgorithmPreset.BF16_BF16_F32, "BF16_BF16_F32"):
+        return np.dtype(jnp.bfloat16)
+    wide = [own for own in (x, w) if own.dtype.itemsize > 1 and jnp.issubdtype(own.dtype, jnp.inexact)]
+    return jnp.result_type(*wide or [jnp.bfloat16])
 
 
 def _check(x: jax.Array, weights: Sequence[jax.Array], biases: Sequence[jax.Array], form: _Form) -> None:
@@ -185,7 +193,7 @@ def _check(x: jax.Array, weights: Sequence[jax.Array], biases: Sequence[jax.Arra
 
 
 def _first_layer(
-    x: jax.Array, weights: Sequence[jax.Array], biases: Sequence[jax.Array], form: _Form, static: Any
+    x: jax.Array, weights: Sequence[jax.Array], biases: Sequence[jax.Array], form: _Form, dtype: np.dtype
 ) -> tuple[fusing.Fusion, list[jax.Array]]:
     *rows, k, n = range(x.ndim + 1)
     columns: Labels = {None: (n,), "halves": (GATE, n), "interleaved": (n, GATE)}[form.gate_layout]
@@ -198,17 +206,19 @@ def _first_layer(
     def function(*inputs: jax.Array) -> jax.Array:
         count = len(inputs) // 2 if biases else len(inputs)
         sums = [_biased(acc, inputs[count + i : count + i + 1]) for i, acc in enumerate(inputs[:count])]
-        return activations.activate(form.activation, *sums)
+        return activations.saturate(activations.activate(form.activation, *sums), dtype)
 
     factors = [x, *map(unpacked, weights)]
     spec, avals = Spec((*rows, k), (k, *columns), (*rows, *columns)), Arrays(list(map(jax.typeof, factors)), [], [])
     labelled = [(unpacked(bias), columns) for bias in biases]
-    return fusing.fuse("activation", function, spec, static, avals, labelled, residual_name=form.residual_name), factors
+    static = form.options._replace(out_dtype=dtype)
+    fusion = fusing.fuse("activation", function, spec, static, avals, labelled, False, form.residual_name, rounds=False)
+    for reduction in filter(None, (result.reduction for result in fusion.stage.results)):
+        raise ValueError(f"activation must be elementwise, but takes a {reduction}")
+    return fusion, factors
 
 
 def _biased(acc: jax.Array, bias: Sequence[jax.Array]) -> jax.Array:
-    """Adds `bias`, if it has an item."""
-    if not bias:
-        return acc
-    dtype = sum_dtype(acc.dtype, bias[0].dtype)
-    return acc.astype(dtype) + bias[0].astype(dtype)
+    """Adds `bias`, if it has an item, and makes floats of integers."""
+    dtype = functools.reduce(sum_dtype, (x.dtype for x in (acc, *bias)), np.dtype(jnp.float32))
+    return sum((x.astype(dtype) for x in bias), acc.astype(dtype))

@@ -194,7 +194,10 @@ def _ragged_dot_general(
     if not asked:
         return product(spec, arguments.resolve_options(static, lhs, rhs), lhs, rhs, bounds, out_sharding=out_sharding)
     results = fusing.apply(spec, static, asked, [lhs, rhs], [bounds])
-    return results if out_sharding is None else jax.reshard(results, out_sharding)
+    if out_sharding is None:
+        return results
+    shape = tuple(map(spec.sizes([lhs.shape, rhs.shape, bounds.shape]).get, spec.out))
+    return jax.tree.map(lambda x: jax.reshard(x, out_sharding) if x.shape == shape else x, results)
 
 
 _cached_ragged_dot_general = jax.jit(_ragged_dot_general, static_argnums=(4, 5, 6, 7), inline=True)

@@ -66,6 +66,11 @@ def candidates(problem: Problem, device: Device) -> Iterator[Config]:
             yield dataclasses.replace(config, split_k=split_k)
 
 
+def alone(*, swap: bool) -> Config:
+    """For an epilogue with no product. A block has a chunk for each consumer, and many blocks share a core."""
+    return Config(64, 128, 2, swap=True, raster_width=1) if swap else Config(128, 64, 2, raster_width=1)
+
+
 def _with_more_slots(problem: Problem, config: Config) -> Iterator[Config]:
     """A stage less may buy an epilogue a second slot. For the largest dense ping-pong tiles it always pays."""
     is_short = config.stages > 4 and Geometry(problem, config).store_slots == 1

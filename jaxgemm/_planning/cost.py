@@ -94,9 +94,8 @@ def hopper_microseconds(problem: Problem, config: Config, device: Device) -> flo
     unaligned = sum(not is_addressable(p.out_n, dtype) for dtype in g.stream_dtypes)
     chunk = len(g.stream_dtypes) * r.store + r.store_wait / g.store_slots + r.unaligned_store * unaligned
     chunk += r.instruction * instructions.count(g.epilogue) * g.chunk_width / 64
-    crossings = sum(map(g.crosses_warps, g.epilogue.results))
-    pressure = sum(len(g.streams(port)) for port in g.epilogue.operands if port.is_matrix) + 2 * crossings
-    chunk += r.crossing * crossings
+    pressure = sum(len(g.streams(port)) for port in g.epilogue.operands if port.is_matrix) + 2 * g.crossings
+    chunk += r.crossing * g.crossings
     loop += r.spilling * max(pressure - 1, 0) ** 2 * (math.prod(g.acc_shape) > 128 * 128)
     store = r.tile + g.chunks * chunk * height / c.block_m
     tile = (loop + _overlapped(r.core_sharpness, loop, store)) / 2 if c.pingpong else loop + store

@@ -2,16 +2,18 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable
 from typing import Literal
 
 from jaxgemm._backends.hopper import limits
-from jaxgemm._backends.hopper.geometry import is_tf32, operand_dtype
+from jaxgemm._backends.hopper.geometry import Geometry, is_tf32, operand_dtype
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
+from jaxgemm._core.epilogue import Program
 from jaxgemm._core.problem import Problem
 from jaxgemm._planning import cost
-from jaxgemm._planning.candidates import candidates
+from jaxgemm._planning.candidates import alone, candidates
 
 Backend = Literal["hopper", "xla"]
 
@@ -84,8 +86,8 @@ def plan_fused(
 ) -> Plan:
     """Plans `problem` with its epilogue in the kernel, or else its `bare` products, for XLA to finish.
 
-    The choices that change a result's bits, which are the back end and splitting K, ignore what the
-    epilogue reads and writes. It writes more when it saves something for a gradient.
+    The choices that change a result's bits ignore which arrays the epilogue writes, since it writes
+    more when it saves something for a gradient.
     """
 
     def apart(why: str, backend: Backend | None = backend) -> Plan:
@@ -111,7 +113,40 @@ def plan_fused(
     fitting = list(candidates(problem, device))
     if not fitting:
         return apart("its arrays do not fit in shared memory")
-    return Plan(problem, "hopper", _fastest(problem, device, fitting), "model", "the kernel applies the epilogue")
+    best = _fastest(problem, device, _in_fixed_order(problem, device, fitting))
+    return Plan(problem, "hopper", best, "model", "the kernel applies the epilogue")
+
+
+def _in_fixed_order(problem: Problem, device: Device, configs: list[Config]) -> list[Config]:
+    """The configs that add up an epilogue's sums as would be best if it wrote nothing else."""
+    assert problem.epilogue
+    sums = tuple(port for port in problem.epilogue.results if port.reduction == "sum")
+    if not sums:
+        return configs
+    epilogue = dataclasses.replace(problem.epilogue, program=Program.identity(), results=sums)
+    least = dataclasses.replace(problem, epilogue=epilogue)
+    order = Geometry(least, _fastest(least, device, candidates(least, device))).summing_order
+    return [config for config in configs if Geometry(problem, config).summing_order == order] or configs
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_alone(problem: Problem, device: Device, backend: Backend | None, partitioned: bool) -> Plan | None:
+    """Plans an epilogue with no product, if that both writes and reduces. XLA would make two passes of it."""
+    assert problem.epilogue
+    reductions = [port for port in problem.epilogue.results if port.reduction]
+    if (
+        backend == "xla"
+        or partitioned
+        or not device.is_hopper
+        or not 0 < len(reductions) < len(problem.epilogue.results)
+    ):
+        return None
+    config = alone(swap=any(port.has_n for port in reductions))
+    is_worthwhile = backend == "hopper" or (math.prod(problem.out_shape) >= 2**20 and problem.n % 8 == 0)
+    is_possible = not (problem.is_empty or limits.why_not_epilogue(problem) or limits.why_not_config(problem, config))
+    return (
+        Plan(problem, "hopper", config, "rule", "it reduces what it writes") if is_worthwhile and is_possible else None
+    )
 
 
 def _fastest(problem: Problem, device: Device, configs: Iterable[Config]) -> Config:

@@ -76,12 +76,16 @@ class Layout:
         lhs, rhs = self._fold(lhs, self.spec.lhs, self._lhs), self._fold(rhs, self.spec.rhs, self._rhs)
         if not self.spec.is_ragged:
             return lhs, rhs
-        row_sets = self._k[:-1] if self._structure == "ragged_k" else ()
-        edges = dataclasses.replace(self, sizes=self.sizes | {GROUP: self.sizes[GROUP] + 1})
-        bounds = edges._fold(operands[2], (*self.spec.bounds, GROUP), (self.batch, row_sets, (GROUP,)))
+        bounds = self.fold_bounds(operands[2])
         if bounds.shape[1] > 1:
             return _merge_row_sets(lhs, rhs, bounds)
         return lhs, rhs, bounds[:, 0]
+
+    def fold_bounds(self, bounds: jax.Array) -> jax.Array:
+        """As `[batch, sets of rows, groups + 1]`."""
+        row_sets = self._k[:-1] if self._structure == "ragged_k" else ()
+        edges = dataclasses.replace(self, sizes=self.sizes | {GROUP: self.sizes[GROUP] + 1})
+        return edges._fold(bounds, (*self.spec.bounds, GROUP), (self.batch, row_sets, (GROUP,)))
 
     def unfold(self, out: jax.Array) -> jax.Array:
         return self._unfold(out, self._out, self.spec.out)

@@ -22,10 +22,12 @@ class Target(NamedTuple):
     device: Device
     partitioned: bool  # XLA is to split the program over several devices.
 
+    def planned_device(self, options: Options) -> Device:
+        return H100 if options.interpret and self.device.is_cpu else self.device
+
     def plan(self, problem: Problem, options: Options, fused: Problem | None = None) -> planner.Plan:
         """Plans `fused` if the kernel should run that, and otherwise the bare `problem`."""
-        device = H100 if options.interpret and self.device.is_cpu else self.device
-        request = device, options.backend, options.config, self.partitioned
+        request = self.planned_device(options), options.backend, options.config, self.partitioned
         return planner.plan_fused(fused, problem, *request) if fused else planner.plan(problem, *request)
 
 
@@ -101,7 +103,7 @@ def run(
     lhs, rhs, *bounds = layout.fold(operands)
     if plan.config is None:
         return layout.unfold(xla.ragged(problem, lhs, rhs, bounds[0], target.device))
-    return layout.unfold(run_kernel(plan, target.device, lhs, [rhs], bounds, [])[0])
+    return layout.unfold(run_kernel(plan, target.device, [lhs, rhs], bounds, [])[0])
 
 
 def run_kernel(plan: planner.Plan, device: Device, *arrays: Any) -> Sequence[jax.Array]:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxgemm._backends.hopper.geometry import SLAB, Geometry
@@ -34,7 +35,7 @@ class Part:
     def chunk(self, number: Int) -> Chunk:
         """They run top to bottom, so that those which a short tile lacks come last."""
         g, tile = self.geometry, self.tile
-        slabs, across, sums = g.part_shape[0] // SLAB, g.part_shape[1] // g.chunk_width, g.epilogue.sums
+        slabs, across, sums = g.part_shape[0] // SLAB, g.part_shape[1] // g.chunk_width, 1 + g.epilogue.gated
         if g.config.swap:
             a, b = rem(number, slabs) * SLAB, div(number, slabs) * g.chunk_width
             down, right = b, div(self.a_start, sums) + a
@@ -58,6 +59,12 @@ class Part:
         """The rows and columns from a chunk's corner to the end of its tile or matrix."""
         p = self.geometry.problem
         return jnp.minimum(chunk.rows, p.m - chunk.row), p.out_n - chunk.col
+
+
+def traced(tile: Tile) -> Tile:
+    """Makes even a corner at zero a traced value: Pallas refuses a constant slice that reaches past a small array."""
+    zero = 0 * lax.axis_index("worker")
+    return tile._replace(row=tile.row + zero, col=tile.col + zero)
 
 
 def window(array: Ref, half: int, matrix: Int, row: Int, rows: int, col: Int, cols: int) -> Any:

@@ -54,8 +54,8 @@ class Finisher:
         """Comes before the K loop. Returns what `finish` needs."""
         return [x.start(part) for x in self.inputs]
 
-    def finish(self, part: Part, acc: jax.Array, held: Sequence[Any]) -> None:
-        """Returns without waiting for the last copies."""
+    def finish(self, part: Part, acc: Any, held: Sequence[Any]) -> None:
+        """Returns without waiting for the last copies. `acc` is None if there is no product."""
         g = self.geometry
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for x, own in zip(self.inputs, held, strict=True):
@@ -118,7 +118,7 @@ class Finisher:
         g, a, b = self.geometry, chunk.a, chunk.b
         width = g.chunk_width
         if not g.epilogue.gated:
-            corners = [(a, b)]
+            corners = [(a, b)] * g.epilogue.sums
         elif g.epilogue.packing == "interleaved":
             both = acc[a : a + SLAB, 2 * b : 2 * (b + width)]
             return (both[:, 0::2], both[:, 1::2]) if self.interpreted else mosaic.even_and_odd_columns(both)

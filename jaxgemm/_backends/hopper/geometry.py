@@ -120,7 +120,7 @@ class Geometry:
     @property
     def part_shape(self) -> tuple[int, int]:
         """A consumer's part of the output, along the accumulator's axes."""
-        (a, b), sums = self.acc_shape, self.epilogue.sums
+        (a, b), sums = self.acc_shape, 1 + self.epilogue.gated
         return (a // sums, b) if self.config.swap else (a, b // sums)
 
     @functools.cached_property
@@ -137,16 +137,25 @@ class Geometry:
         return port.packed and self.epilogue.packing == "interleaved"
 
     def is_staged(self, port: Port) -> bool:
-        """Whether an operand is a vector along the accumulator's columns, which passes through shared memory."""
+        """Whether it is a vector along the accumulator's columns, which passes through shared memory."""
         return port.has_m != port.has_n and port.has_m == self.config.swap
 
     @property
     def staged_length(self) -> int:
         return cdiv(self.part_shape[1], 128) * 128
 
-    def crosses_warps(self, port: Port) -> bool:
-        """Whether a result is such a vector, to which every warp then contributes."""
-        return self.is_staged(port)
+    def reduced_axis(self, port: Port) -> int:
+        """The accumulator's axis that a result is reduced over. Axis 0 crosses warps, so is the dearer one."""
+        return 0 if self.is_staged(port) else 1
+
+    @property
+    def crossings(self) -> int:
+        return sum(self.reduced_axis(port) == 0 for port in self.epilogue.results)
+
+    @property
+    def summing_order(self) -> tuple[object, ...]:
+        """What decides which terms of a reduction share a chunk."""
+        return self.config.swap, self.chunk_width, self.problem.structure == "ragged_m" and self.config.heights
 
     @property
     def chunk_width(self) -> int:
@@ -179,7 +188,8 @@ class Geometry:
     def store_slots(self) -> int:
         """Chunks of each stream and consumer that fit in the shared memory left by the stages."""
         spare = self._shared_bytes - self.config.stages * self.stage_bytes
-        return min(self.chunks, spare // max(self._slot_bytes, 1), _MAX_LOAD_SLOTS if self._loads else self.chunks)
+        fitting = spare // self._slot_bytes if self._slot_bytes else 1
+        return min(self.chunks, fitting, _MAX_LOAD_SLOTS if self._loads else self.chunks)
 
     @property
     def max_stages(self) -> int:
@@ -192,7 +202,9 @@ class Geometry:
 
     @property
     def _nominal_width(self) -> int:
-        return 32 if {dtype.itemsize for dtype in self.stream_dtypes} == {4} else 64
+        """Half a panel of 16-bit values would not do, and a sum's order must not depend on the other results."""
+        sums = any(port.reduction == "sum" for port in self.epilogue.results)
+        return 32 if {dtype.itemsize for dtype in self.stream_dtypes} == {4} and not sums else 64
 
     @property
     def _slot_bytes(self) -> int:
@@ -202,7 +214,7 @@ class Geometry:
     def _shared_bytes(self) -> int:
         """What is left by the epilogue's vectors, its further barriers, and a ragged schedule's tile numbers."""
         staged = sum(map(self.is_staged, self.epilogue.operands)) * self.staged_length
-        exchanged = sum(map(self.crosses_warps, self.epilogue.results)) * EXCHANGE_LENGTH
+        exchanged = self.crossings * EXCHANGE_LENGTH
         barriers = max(self._loads - 2, 0) * _MAX_LOAD_SLOTS
         return (
             _SHARED_BYTES
@@ -227,4 +239,5 @@ def kernel_ports(problem: Problem, port: Port) -> tuple[Port, ...]:
         port = dataclasses.replace(port, dtype=np.dtype(np.int8) if port.dtype.kind == "b" else port.dtype)
         in_halves = problem.epilogue.packing == "halves"
         stays_packed = is_addressable(problem.out_n, port.dtype) if in_halves else port.dtype.itemsize == 2
+        stays_packed &= port.dtype.itemsize > 1
     return (dataclasses.replace(port, packed=False),) * 2 if port.packed and not stays_packed else (port,)

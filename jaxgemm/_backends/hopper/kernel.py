@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxgemm._backends.hopper.chunks import Part
+from jaxgemm._backends.hopper.chunks import Part, traced
 from jaxgemm._backends.hopper.epilogue import Finisher
 from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, block_k
 from jaxgemm._backends.hopper.mosaic import Ref, when
@@ -161,13 +161,11 @@ class Block:
     ) -> Sequence[Int]:
         """Calls `visit(turn, tile, first_step)` on this block's tiles. Counts turns and steps."""
         config, count = self.geometry.config, self.schedule.count(self.table)
-        # Even a zero is traced: Pallas refuses a constant slice that reaches past a small array.
-        zero = 0 * lax.axis_index("worker")
-        rank_m, rank_n = (lax.axis_index("cluster") if n > 1 else zero for n in (config.cluster_m, config.cluster_n))
+        rank_m, rank_n = (lax.axis_index("cluster") if n > 1 else 0 for n in (config.cluster_m, config.cluster_n))
 
         def take_turn(state: tuple[Int, Int, Int]) -> tuple[Int, Int, Int]:
             index, turn, first_step = state
-            tile = self.schedule.tile(self.table, index)
+            tile = traced(self.schedule.tile(self.table, index))
             tile = tile._replace(row=tile.row + rank_m * config.block_m, col=tile.col + rank_n * config.block_n)
             visit(turn, tile, first_step)
             return next_index(turn), turn + 1, first_step + self._steps(tile)

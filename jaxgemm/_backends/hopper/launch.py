@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import mosaic
+from jaxgemm._backends.hopper.chunks import Part, traced
 from jaxgemm._backends.hopper.epilogue import Finisher
 from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, operand_dtype
 from jaxgemm._backends.hopper.kernel import Block
@@ -19,7 +20,7 @@ from jaxgemm._backends.hopper.partials import Partials
 from jaxgemm._backends.hopper.queue import FirstCome, RoundRobin
 from jaxgemm._core.sequences import replaced
 from jaxgemm._schedules.ragged import COUNTER
-from jaxgemm._schedules.tile import Schedule
+from jaxgemm._schedules.tile import Schedule, Table
 
 
 def launch(
@@ -49,31 +50,14 @@ def launch(
     rhs_ring = operand(config.block_n, problem.trans_rhs, config.cluster_m)
     if geometry.epilogue.packing == "halves" and len(rhs) == 2:
         rhs_ring = dataclasses.replace(rhs_ring, offset=problem.out_n)
-    finisher = Finisher.create(geometry, masks_rows=schedule.masks_rows, interpreted=interpreted)
-    taken = _taken_operands(finisher, operands)
-    initial = [
-        result.initial if isinstance(result, Partials) else operands[taken[i]] if i in taken else None
-        for i, result in enumerate(finisher.results)
-    ]
     counts = table is not None and not interpreted  # Blocks draw their tiles from a counter in the table.
-    read = lhs, rhs, [None if i in taken.values() else x for i, x in enumerate(operands)], None if counts else table
-    written = initial, table if counts else None
 
-    def body(read: Any, written: Any, fresh: Any, *scratch: Any) -> None:
-        lhs_scratch, rhs_scratch, finisher_scratch, queue_scratch, barriers = scratch
-        (lhs, rhs, operands, _), table = read, written[1] if counts else read[3]
-        results = [own if new is None else new for own, new in zip(written[0], fresh, strict=True)]
-        operands = replaced(operands, taken.values(), map(results.__getitem__, taken))
-        block = Block(
-            schedule,
-            geometry,
-            table,
-            queue.bind(None if table is None else table.at[COUNTER], queue_scratch),
-            lhs_ring.bind([lhs], lhs_scratch),
-            rhs_ring.bind(rhs, rhs_scratch),
-            finisher.bind(operands, results, finisher_scratch),
-            *barriers,
-        )
+    def body(finisher: Finisher, read: Any, written: Any, scratch: Any) -> None:
+        (lhs, rhs, table), (lhs_scratch, rhs_scratch, queue_scratch, barriers) = read, scratch
+        table = written if counts else table
+        own_queue = queue.bind(None if table is None else table.at[COUNTER], queue_scratch)
+        rings = lhs_ring.bind([lhs], lhs_scratch), rhs_ring.bind(rhs, rhs_scratch)
+        block = Block(schedule, geometry, table, own_queue, *rings, finisher, *barriers)
         warpgroup = lax.axis_index("warpgroup")
         when(warpgroup == CONSUMERS)(block.produce)
         when(warpgroup < CONSUMERS)(lambda: block.consume(warpgroup))
@@ -86,33 +70,84 @@ def launch(
     barriers = [empty(num_arrivals=geometry.sharers, num_barriers=config.stages), landed(1)]
     if schedule.masks_k:
         barriers.append(landed(len(PARTIAL_PIECES)))
-    kernel = plgpu.kernel(
+    return _call(
+        schedule,
         body,
-        out_type=(
-            [result.out_type if own is None else None for result, own in zip(finisher.results, initial, strict=True)],
-        ),
-        scratch_types=[
-            lhs_ring.stages.scratch_type(),
-            rhs_ring.stages.scratch_type(),
-            finisher.scratch_types(),
-            queue.scratch_types(),
-            barriers,
-        ],
+        operands,
+        read=(lhs, rhs, None if counts else table),
+        written=table if counts else None,
+        scratch=[lhs_ring.stages.scratch_type(), rhs_ring.stages.scratch_type(), queue.scratch_types(), barriers],
         grid=(workers,),
-        grid_names=("worker",),
         cluster=(config.cluster_size,) if clustered else (),
         cluster_names=("cluster",) if clustered else (),
         num_threads=CONSUMERS + 1,
-        thread_name="warpgroup",
         kernel_name=f"jaxgemm_{problem.structure}_{'fused_' * bool(problem.epilogue)}{config.name}",
+        interpret=interpret,
+    )
+
+
+def launch_alone(
+    schedule: Schedule, operands: Sequence[jax.Array], table: jax.Array | None, *, interpret: Any
+) -> list[jax.Array]:
+    """Runs an epilogue with no product, on a block per tile."""
+
+    def body(finisher: Finisher, table: Table, *_: Any) -> None:
+        index, consumer, g = lax.axis_index("worker"), lax.axis_index("warpgroup"), finisher.geometry
+
+        @when(index < schedule.count(table))
+        def _finish() -> None:
+            part = Part(g, traced(schedule.tile(table, index)), consumer, consumer * g.acc_shape[0])
+            finisher.finish(part, None, finisher.start(part))
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    options = {"grid": (schedule.max_count,), "num_threads": CONSUMERS, "kernel_name": "jaxgemm_epilogue"}
+    return _call(schedule, body, operands, read=table, written=None, scratch=[], interpret=interpret, **options)
+
+
+def _call(
+    schedule: Schedule,
+    body: Callable[[Finisher, Any, Any, Any], None],
+    operands: Sequence[jax.Array],
+    *,
+    read: Any,
+    written: Any,
+    scratch: Any,
+    interpret: Any,
+    **options: Any,
+) -> list[jax.Array]:
+    """Runs `body(finisher, read, written, scratch)` as a kernel, and sees to the finisher's own arrays."""
+    geometry = Geometry(schedule.problem, schedule.config)
+    finisher = Finisher.create(geometry, masks_rows=schedule.masks_rows, interpreted=interpret is not None)
+    taken = _taken_operands(finisher, operands)
+    initial = [
+        result.initial if isinstance(result, Partials) else operands[taken[i]] if i in taken else None
+        for i, result in enumerate(finisher.results)
+    ]
+
+    def either(overwritten: Sequence[Any], fresh: Sequence[Any]) -> list[Any]:
+        return [own if new is None else new for own, new in zip(overwritten, fresh, strict=True)]
+
+    def bound_body(read: Any, written: Any, fresh: Any, scratch: Any, finisher_scratch: Any) -> None:
+        results = either(written[0], fresh)
+        operands = replaced(read[0], taken.values(), map(results.__getitem__, taken))
+        body(finisher.bind(operands, results, finisher_scratch), read[1], written[1], scratch)
+
+    kernel = plgpu.kernel(
+        bound_body,
+        out_type=([r.out_type if own is None else None for r, own in zip(finisher.results, initial, strict=True)],),
+        scratch_types=[scratch, finisher.scratch_types()],
+        grid_names=("worker",),
+        thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
         ),
         interpret=interpret,
+        **options,
     )
-    (fresh,), (final, _) = mosaic.call_and_overwrite(kernel, read, written)
-    outputs = (own if new is None else new for own, new in zip(final, fresh, strict=True))
-    return [r.combine(x) if isinstance(r, Partials) else x for r, x in zip(finisher.results, outputs, strict=True)]
+    kept = [None if i in taken.values() else x for i, x in enumerate(operands)]
+    (fresh,), (final, _) = mosaic.call_and_overwrite(kernel, (kept, read), (initial, written))
+    outputs = zip(finisher.results, either(final, fresh), strict=True)
+    return [result.combine(x) if isinstance(result, Partials) else x for result, x in outputs]
 
 
 def _taken_operands(finisher: Finisher, operands: Sequence[jax.Array]) -> dict[int, int]:

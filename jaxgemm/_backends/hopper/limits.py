@@ -66,7 +66,7 @@ def why_not_config(problem: Problem, config: Config) -> str | None:
     if g.epilogue.gated and g.epilogue.packing == "interleaved" and c.swap:
         return "an interleaved gate needs swap=False"
     if not 2 <= c.stages <= g.max_stages:
-        what = "tile and epilogue" if problem.epilogue else "tile"
+        what = "tile and what its epilogue stores, residuals included" if problem.epilogue else "tile"
         return f"stages must be from 2 to {g.max_stages} for this {what}, got {c.stages}"
     if problem.structure == "ragged_m" and c.cluster_m > 1:
         return "cluster_m must be 1 for a ragged M, whose row tiles may lie in different groups"

@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import arithmetic, mosaic
 from jaxgemm._backends.hopper.chunks import Chunk, Part, window
-from jaxgemm._backends.hopper.geometry import Geometry, is_addressable
+from jaxgemm._backends.hopper.geometry import PANEL_BYTES, Geometry, is_addressable
 from jaxgemm._backends.hopper.mosaic import Ref, when
 from jaxgemm._backends.hopper.panels import Panels, chunk_slots
 from jaxgemm._core.epilogue import Port
@@ -84,10 +84,15 @@ class Output:
             return done + jnp.where(is_eight, 8, 1)
 
         when(chunk.rows >= first.rows)(functools.partial(copy, 0, first.rows))
+        if (
+            first.width * first.dtype.itemsize < PANEL_BYTES and not first.interpreted
+        ):  # A copy must start on a multiple.
+            when(chunk.rows < first.rows)(lambda: self._drain_by_lanes(slot, part, chunk))
+            return
         lax.while_loop(lambda done: (done < chunk.rows) & (chunk.rows < first.rows), copy_more, jnp.int32(0))
 
     def _drain_by_lanes(self, slot: Int, part: Part, chunk: Chunk) -> None:
-        """The same with ordinary stores, for an output that TMA cannot address."""
+        """The same with ordinary stores, for rows that TMA cannot address."""
         (slots,), (rows, cols) = self.streams, part.extent(chunk)
         height = min(slots.rows, 16)  # More at once would spill beside a large accumulator.
 

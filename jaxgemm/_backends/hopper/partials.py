@@ -50,27 +50,22 @@ class Partials:
         return xla.reduce(self.port.reduction, partials, (1,) if self.port.has_m or self.port.has_n else (1, 2))
 
     def scratch_types(self) -> Any:
-        crosses = self.geometry.crosses_warps(self.port)
-        return [plgpu.SMEM((CONSUMERS, EXCHANGE_LENGTH), wide_dtype(self.port.dtype))] * crosses
+        return [plgpu.SMEM((CONSUMERS, EXCHANGE_LENGTH), wide_dtype(self.port.dtype))] * (self._axis == 0)
 
     def bind(self, array: Ref, scratch: Any) -> "Partials":
         return dataclasses.replace(self, array=array, scratch=scratch)
 
     def write(self, part: Part, chunk: Chunk, x: jax.Array) -> None:
-        g, (rows, cols), reduction = self.geometry, part.extent(chunk), self.port.reduction
-        axis = int(not g.crosses_warps(self.port))
+        p, (rows, cols), reduction, axis = self.geometry.problem, part.extent(chunk), self.port.reduction, self._axis
         if self._reduces_rows:
             # Groups start at any row, so two may share a multiple of the spacing.
             vector = div(chunk.row, self._spacing) + (part.group if self.masks_rows else 0)
-            terms, start, length, is_even = (
-                rows,
-                chunk.col,
-                cols,
-                not self.masks_rows and g.problem.m % x.shape[axis] == 0,
-            )
+            terms, start, length = rows, chunk.col, cols
+            is_even = not self.masks_rows and p.m % x.shape[axis] == 0
         else:
             vector = div(chunk.col, self._spacing)
-            terms, start, length, is_even = cols, chunk.row, rows, g.problem.out_n % x.shape[axis] == 0
+            terms, start, length = cols, chunk.row, rows
+            is_even = p.out_n % x.shape[axis] == 0
         if not is_even:
             index = plgpu.broadcasted_iota(jnp.int32, x.shape, axis, layout=plgpu.Layout.WGMMA)
             x = jnp.where(index < terms, x, xla.identity_of(reduction, x.dtype))
@@ -94,12 +89,16 @@ class Partials:
                 self.array[part.tile.out, vector, start + i] = x[i]
 
     @property
+    def _axis(self) -> int:
+        return self.geometry.reduced_axis(self.port)
+
+    @property
     def _reduces_rows(self) -> bool:
-        return self.geometry.config.swap != self.geometry.crosses_warps(self.port)
+        return self._axis == self.geometry.config.swap
 
     @property
     def _spacing(self) -> int:
         """The least distance between the corners of chunks, along the axis that is reduced."""
         g = self.geometry
-        size = g.chunk_shape[not g.crosses_warps(self.port)]
+        size = g.chunk_shape[self._axis]
         return math.gcd(size, g.config.heights[0]) if self._reduces_rows else size

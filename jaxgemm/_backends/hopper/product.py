@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxgemm._backends.hopper import copies, rescale
 from jaxgemm._backends.hopper.geometry import Geometry, kernel_ports, needs_rescaling
-from jaxgemm._backends.hopper.launch import launch
+from jaxgemm._backends.hopper.launch import launch, launch_alone
 from jaxgemm._core.config import Config
 from jaxgemm._core.epilogue import Port
 from jaxgemm._core.problem import Problem
@@ -21,8 +21,7 @@ from jaxgemm._schedules import schedule_for
 def run(
     problem: Problem,
     config: Config,
-    lhs: jax.Array,
-    rhs: Sequence[jax.Array],
+    factors: Sequence[jax.Array],
     bounds: Sequence[jax.Array],
     operands: Sequence[jax.Array],
     *,
@@ -31,22 +30,28 @@ def run(
 ) -> list[jax.Array]:
     """Computes the product, or each result of its epilogue, from arrays laid out as `Problem` describes.
 
-    `rhs` has two arrays where a gate is not packed, and `bounds` has one if the product is ragged.
+    `factors` are lhs and rhs, of which a gate that is not packed has two. An epilogue alone has none.
+    `bounds` has one array if the problem is ragged.
     """
     if needs_rescaling(problem):
-        half, wide, factors = np.dtype(jnp.float16), int(problem.rhs_dtype == jnp.float32), [lhs, *rhs]
+        half, wide, factors = np.dtype(jnp.float16), int(problem.rhs_dtype == jnp.float32), list(factors)
         factors[wide], exponents = rescale.into_float16(problem, factors[wide], *bounds)
         scaled = dataclasses.replace(problem, lhs_dtype=half, rhs_dtype=half, out_dtype=np.dtype(jnp.float32))
-        (out,) = run(scaled, config, factors[0], factors[1:], bounds, [], cores=cores, interpret=interpret)
+        (out,) = run(scaled, config, factors, bounds, [], cores=cores, interpret=interpret)
         return [jnp.ldexp(out, exponents).astype(problem.out_dtype)]
 
     with jax.enable_x64(False):
-        staged, lhs, rhs, bounds = copies.factors(problem, lhs, rhs, bounds)
+        staged = problem
+        if factors:
+            staged, lhs, rhs, bounds = copies.factors(problem, factors[0], factors[1:], bounds)
         schedule, geometry = schedule_for(staged, config), Geometry(staged, config)
         ports = problem.epilogue.operands if problem.epilogue else ()
         operands = [x for port, whole in zip(ports, operands, strict=True) for x in _operand(geometry, port, whole)]
         table = schedule.table(bounds[0] if bounds else None)
-        outputs = iter(launch(schedule, lhs, rhs, operands, table, cores=cores, interpret=interpret))
+        if factors:
+            outputs = iter(launch(schedule, lhs, rhs, operands, table, cores=cores, interpret=interpret))
+        else:
+            outputs = iter(launch_alone(schedule, operands, table, interpret=interpret))
     if problem.epilogue:
         return [
             _result(geometry, port, [next(outputs) for _ in kernel_ports(problem, port)])

@@ -1,0 +1,100 @@
+"""Describes one device's part of a stage to the planner."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jaxgemm._backends.hopper.geometry import BF16
+from jaxgemm._core.epilogue import Epilogue, Packing, Port
+from jaxgemm._fused.stage import Stage
+from jaxgemm._planning import planner
+from jaxgemm._planning.planner import Plan
+from jaxgemm._product import lowering
+from jaxgemm._product.layout import Layout
+from jaxgemm._product.lowering import Target
+from jaxgemm._product.options import Options
+from jaxgemm._product.spec import GATE, GROUP, ROW, Spec
+
+
+def plans(stage: Stage, target: Target, avals: Sequence[Any]) -> list[Plan]:
+    """One for each kernel or library call that multiplies."""
+    if not _reads_product(stage):
+        return []
+    found = plan(distinct(stage)[0], target, avals, frozenset())
+    return [found] * (1 if found.problem.epilogue else stage.products)
+
+
+def plan(stage: Stage, target: Target, avals: Sequence[Any], spare: frozenset[int]) -> Plan:
+    factors = stage.arrays(avals).product()
+    bare = lowering.problem_of(stage.spec, bare_options(stage), factors)
+    if is_bare(stage):
+        return target.plan(bare, stage.options)
+    if not _reads_product(stage):  # XLA then drops it.
+        return Plan(bare, "xla", None, "rule", "the epilogue does not read the product")
+    layout = layout_of(stage, avals)
+    problem = layout.problem([x.dtype for x in factors], stage.options)
+    problem = dataclasses.replace(problem, n=problem.n * stage.products, epilogue=_epilogue(stage, layout, spare))
+    return target.plan(bare, stage.options, fused=problem)
+
+
+def plan_alone(stage: Stage, target: Target, avals: Sequence[Any], spare: frozenset[int]) -> Plan | None:
+    """For a stage with no product, the kernel's plan if it should run."""
+    if len(stage.space) < 2 or stage.space[-1] == ROW or GROUP in stage.space:
+        return None
+    layout, options = layout_of(stage, avals), stage.options
+    problem = dataclasses.replace(layout.problem([BF16, BF16], options), epilogue=_epilogue(stage, layout, spare))
+    return planner.plan_alone(problem, target.planned_device(options), options.backend, target.partitioned)
+
+
+def layout_of(stage: Stage, avals: Sequence[Any]) -> Layout:
+    """A stage with no product is laid out like the outer product of its last axis and the others."""
+    spec, sizes = stage.spec, stage.sizes(avals)
+    if not stage.products:
+        spec = Spec(stage.space[:-1], (*[GROUP] * (ROW in stage.space), stage.space[-1]), stage.space, spec.bounds)
+    shapes = [tuple(sizes[label] for label in labels) for labels in (spec.lhs, spec.rhs)]
+    others = [*stage.operands, *(result.labels for result in stage.results)]
+    return Layout.choose(spec, shapes + [x.shape for x in stage.arrays(avals).bounds], others)
+
+
+def distinct(stage: Stage) -> tuple[Stage, list[int]]:
+    """Computes equal results once. Also returns where each of the original ones then is."""
+    keys = list(zip(stage.results, map(tuple, stage.by_result(stage.program.outputs)), strict=True))
+    unique = list(dict.fromkeys(keys))
+    program = dataclasses.replace(stage.program, outputs=sum((outputs for _, outputs in unique), ()))
+    stage = dataclasses.replace(stage, results=tuple(result for result, _ in unique), program=program)
+    return stage, list(map(unique.index, keys))
+
+
+def is_bare(stage: Stage) -> bool:
+    """Whether the epilogue only rounds one product, as the product can itself."""
+    (result, *others), sums = stage.results, stage.options.out_dtype
+    is_rounding = result.dtype == sums or (
+        sums.kind == "f" and result.dtype.itemsize == 2 and result.dtype.kind in "fV"
+    )
+    is_product = stage.program.outputs == tuple(range(stage.sums)) and result.labels == stage.spec.out
+    return is_product and is_rounding and not others and stage.products == 1
+
+
+def bare_options(stage: Stage) -> Options:
+    return dataclasses.replace(stage.options, out_dtype=stage.results[0].dtype) if is_bare(stage) else stage.options
+
+
+def _reads_product(stage: Stage) -> bool:
+    return any(map(stage.program.reads, range(stage.sums)))
+
+
+def _epilogue(stage: Stage, layout: Layout, spare: frozenset[int]) -> Epilogue:
+    operands = tuple(layout.operand_port(*operand) for operand in stage.typed_operands)
+    unclaimed = {i: stage.typed_operands[i] for i in sorted(spare)}
+    results: list[Port] = []
+    for result, outputs in zip(stage.results, stage.by_result(stage.program.outputs), strict=True):
+        if result.reduction:  # The kernel leaves it in the dtype that it was computed in.
+            port = layout.result_port(result.labels, stage.program.dtypes[outputs[0]])
+            results.append(port if port.is_matrix else dataclasses.replace(port, reduction=result.reduction))
+        else:
+            same = next((i for i, operand in unclaimed.items() if operand == (result.labels, result.dtype)), None)
+            unclaimed = {i: operand for i, operand in unclaimed.items() if i != same}
+            results.append(dataclasses.replace(layout.result_port(result.labels, result.dtype), overwrites=same))
+    packed = next((labels for labels in (*stage.inputs, *(r.labels for r in stage.results)) if GATE in labels), None)
+    packing: Packing | None = None if packed is None else "interleaved" if packed[-1] == GATE else "halves"
+    return Epilogue(stage.program, operands, tuple(results), stage.sums, packing, stage.approximate)
