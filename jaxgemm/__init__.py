@@ -1,4 +1,4 @@
-"""Fast dense and ragged matrix products for JAX."""
+"""Fast dense and ragged matrix products for JAX, with fused epilogues."""
 
 from jaxgemm import blas
 from jaxgemm._core.config import Config
