@@ -15,8 +15,6 @@ import jaxgemm
 from jaxgemm import blas
 from tests import absent_gpu, oracle
 
-pytestmark = pytest.mark.quick
-
 DTYPES = ["float32", "bfloat16", "float16", "complex64", "int32"]
 REDUCTIONS = {
     "sum": sum,
@@ -314,6 +312,7 @@ ODD_SUMS = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ODD_SUMS)
 @pytest.mark.parametrize("shape, dtype", [((1031, 1027), oracle.BF16), ((3, 130, 2701), oracle.F32)])
 def test_large_odd_sizes_have_a_kernel(name, shape, dtype):

@@ -99,7 +99,10 @@ MORE_TRANSFORMS = {name: f for name, f in TRANSFORMS.items() if name != "linear_
 @each
 @pytest.mark.parametrize(
     "transform",
-    [pytest.param(f, id=name, marks=[pytest.mark.quick] * ("of" not in name)) for name, f in MORE_TRANSFORMS.items()],
+    [
+        pytest.param(f, id=name, marks=[pytest.mark.quick] * (name in ("jvp of grad", "scan")))
+        for name, f in MORE_TRANSFORMS.items()
+    ],
 )
 def test_transform(name, transform):
     ours, plain, (x, w, bias) = setup(name)

@@ -135,15 +135,9 @@ def fuse(
     options = arguments.resolve_options(static._replace(out_dtype=sums), lhs, rhs)
     bare = Stage.bare(spec, options, len(avals.factors) - 1, residual_name=residual_name)
 
-    def seen_as(labels: Labels, dtype: np.dtype) -> list[Any]:
-        has = [label in labels or (label == ROW and GROUP in labels) for label in bare.space]
-        return [
-            bare.aval(avals.flat, [x if own else None for x, own in zip(bare.space, has, strict=True)], dtype)
-        ] * width(labels)
-
-    inputs = seen_as(spec.out, sums) * bare.products + [
-        x for array, labels in labelled for x in seen_as(labels, array.dtype)
-    ]
+    inputs = [_seen_as(bare, avals, spec.out, sums)] * bare.sums
+    for x, labels in labelled:
+        inputs += [_seen_as(bare, avals, labels, x.dtype)] * width(labels)
     cut = split(name, function, inputs)
 
     def labels_of(axes: Sequence[int]) -> Labels:
@@ -163,6 +157,12 @@ def fuse(
         raise ValueError("in_place needs an operand with the shape and dtype of a result, for that to overwrite")
     stage = dataclasses.replace(stage, approximate=approximate, in_place="always" if in_place else "donated")
     return Fusion(stage, [x for x, _ in operands], cut.finish)
+
+
+def _seen_as(stage: Stage, avals: Arrays, labels: Labels, dtype: np.dtype) -> Any:
+    """The type that the user's function sees: with every axis of the output, and rows in place of groups."""
+    labels = (*labels, ROW) if GROUP in labels else labels
+    return stage.aval(avals.flat, [label if label in labels else None for label in stage.space], dtype)
 
 
 def result_dtype(static: arguments.StaticOptions, *factors: Any) -> np.dtype:

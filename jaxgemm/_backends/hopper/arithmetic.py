@@ -4,7 +4,6 @@ Every value is held in 32 bits, or as a boolean, and is rounded to its own dtype
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -59,8 +58,7 @@ class Arithmetic:
             case "div":
                 return self._instruction("div.full.f32", lax.div, *xs)
             case "erfc" if approximate:
-                size = jnp.abs(x)
-                tail = self._exp2(size * functools.reduce(lambda total, c: total * size + c, _ERFC[1:], _ERFC[0]))  # type: ignore[arg-type,return-value]
+                tail = self._exp2(jnp.abs(x) * _polynomial(_ERFC, jnp.abs(x)))
                 return jnp.where(x < 0, 2 - tail, tail)
             case "exp":
                 return self._exp2(x * math.log2(math.e))
@@ -90,6 +88,11 @@ class Arithmetic:
         return meaning(*xs) if self.interpreted else mosaic.instruction(name, *xs)
 
 
+def _polynomial(coefficients: Sequence[float], x: jax.Array) -> Any:
+    *higher, last = coefficients
+    return _polynomial(higher, x) * x + last if higher else last
+
+
 def widen(x: jax.Array) -> jax.Array:
     return x.astype(wide_dtype(x.dtype))
 
@@ -115,7 +118,7 @@ def _convert(x: jax.Array, wide: np.dtype) -> jax.Array:
         return jnp.where(x, np.ones((), wide), np.zeros((), wide))
     if wide.kind == "b":
         return x != 0
-    return lax.bitcast_convert_type(x, wide) if wide.kind != "f" != x.dtype.kind else x.astype(wide)
+    return x.astype(wide) if "f" in (wide.kind, x.dtype.kind) else lax.bitcast_convert_type(x, wide)
 
 
 def pack(low: jax.Array, high: jax.Array) -> jax.Array:

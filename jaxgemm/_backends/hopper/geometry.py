@@ -93,9 +93,9 @@ class Geometry:
     @property
     def consumer_registers(self) -> int:
         """Per thread, of 504 for the three warpgroups. The more a producer must work out, the more it needs."""
-        return {"dense": 240 if self.problem.epilogue else 232, "ragged_m": 232, "ragged_k": 224}[
-            self.problem.structure
-        ]
+        if self.problem.structure == "dense" and self.problem.epilogue:
+            return 240
+        return 224 if self.problem.structure == "ragged_k" else 232
 
     @property
     def producer_registers(self) -> int:
@@ -202,7 +202,7 @@ class Geometry:
 
     @property
     def _nominal_width(self) -> int:
-        """Half a panel of 16-bit values would not do, and a sum's order must not depend on the other results."""
+        """A panel of 32-bit values if all are such. A sum's order, though, must not depend on the other results."""
         sums = any(port.reduction == "sum" for port in self.epilogue.results)
         return 32 if {dtype.itemsize for dtype in self.stream_dtypes} == {4} and not sums else 64
 
@@ -214,30 +214,22 @@ class Geometry:
     def _shared_bytes(self) -> int:
         """What is left by the epilogue's vectors, its further barriers, and a ragged schedule's tile numbers."""
         staged = sum(map(self.is_staged, self.epilogue.operands)) * self.staged_length
-        exchanged = self.crossings * EXCHANGE_LENGTH
-        barriers = max(self._loads - 2, 0) * _MAX_LOAD_SLOTS
-        return (
-            _SHARED_BYTES
-            - CONSUMERS * (4 * (staged + exchanged) + 8 * barriers)
-            - 1024 * (self.problem.structure != "dense")
-        )
+        vectors = 4 * (staged + self.crossings * EXCHANGE_LENGTH)
+        barriers = 8 * max(self._loads - 2, 0) * _MAX_LOAD_SLOTS
+        queue = 0 if self.problem.structure == "dense" else 1024
+        return _SHARED_BYTES - CONSUMERS * (vectors + barriers) - queue
 
 
 def kernel_ports(problem: Problem, port: Port) -> tuple[Port, ...]:
     """The arrays that the kernel has in place of `port`. XLA converts and unpacks what it cannot."""
     assert problem.epilogue
-    if not port.is_matrix:
-        dtype = (
-            port.dtype
-            if port.dtype.itemsize > 1
-            else np.dtype(np.int32)
-            if port.dtype.kind == "b"
-            else wide_dtype(port.dtype)
-        )
-        port, stays_packed = dataclasses.replace(port, dtype=dtype), False
+    dtype = np.dtype(np.int8) if port.dtype.kind == "b" else port.dtype
+    if dtype.itemsize == 1 and not port.is_matrix:
+        dtype = wide_dtype(dtype)
+    if problem.epilogue.packing == "halves":
+        can_stay_packed = dtype.itemsize > 1 and is_addressable(problem.out_n, dtype)
     else:
-        port = dataclasses.replace(port, dtype=np.dtype(np.int8) if port.dtype.kind == "b" else port.dtype)
-        in_halves = problem.epilogue.packing == "halves"
-        stays_packed = is_addressable(problem.out_n, port.dtype) if in_halves else port.dtype.itemsize == 2
-        stays_packed &= port.dtype.itemsize > 1
-    return (dataclasses.replace(port, packed=False),) * 2 if port.packed and not stays_packed else (port,)
+        can_stay_packed = dtype.itemsize == 2
+    if port.packed and not (port.is_matrix and can_stay_packed):
+        return (dataclasses.replace(port, dtype=dtype, packed=False),) * 2
+    return (dataclasses.replace(port, dtype=dtype),)

@@ -1,11 +1,13 @@
 """A reduction's way out: each chunk writes one vector, and XLA combines those in a fixed order."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -76,17 +78,18 @@ class Partials:
         else:
             x = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}[reduction](x, axis)  # type: ignore[operator]
 
-        @when((terms > 0) & (part.tile.k_size > 0) if self.masks_rows else terms > 0)
-        def _() -> None:
-            if not self.interpreted:
-                mosaic.store_masked(
-                    self.array, (part.tile.out, vector, start), (length,), x, plgpu.Layout.WGMMA.reduce(axis)
-                )
-                return
+        is_live = (terms > 0) & (part.tile.k_size > 0) if self.masks_rows else terms > 0
+        when(is_live)(lambda: self._store((part.tile.out, vector, start), length, x))
 
-            @pl.loop(0, jnp.clip(length, 0, len(x)))
-            def _(i: Int) -> None:
-                self.array[part.tile.out, vector, start + i] = x[i]
+    def _store(self, corner: tuple[Int, Int, Int], length: Int, x: jax.Array) -> None:
+        if not self.interpreted:
+            mosaic.store_masked(self.array, corner, (length,), x, plgpu.Layout.WGMMA.reduce(self._axis))
+            return
+        (*row, start), count = corner, jnp.clip(length, 0, len(x))
+        for bit in (2**i for i in range(len(x).bit_length())):  # A piece for each bit of the length.
+            done = count & -2 * bit
+            piece = self.array.at[*row, pl.ds(start + done, bit)]
+            when(count & bit != 0)(functools.partial(piece.set, lax.dynamic_slice_in_dim(x, done, bit)))
 
     @property
     def _axis(self) -> int:
