@@ -9,7 +9,8 @@ import pytest
 
 import jaxgemm
 from tests import oracle
-from tests.oracle import assert_product, assert_ragged, normal, value_and_grads
+from tests.oracle import assert_close, assert_product, assert_ragged, eighths, normal, value_and_grads
+from tests.test_layers import options, plain_glu, projections
 
 pytestmark = [pytest.mark.large, pytest.mark.xdist_group("large")]  # One at a time, to fit in memory.
 
@@ -58,3 +59,34 @@ def test_twenty_runs_give_the_same_bits(hopper):
     first, *others = (jaxgemm.ragged_dot(x, w, sizes, backend=hopper) for _ in range(20))
     assert_product(first, oracle.ragged_m(sizes), x, w)
     assert all(jnp.array_equal(first, other) for other in others)
+
+
+def test_epilogue_offsets(hopper):
+    a, b, c = eighths(0, 100, 64), eighths(1, 64, 16384), eighths(2, 100, 16384)
+
+    @functools.partial(jax.jit, donate_argnums=1)
+    def f(a, c):
+        out, sums = jaxgemm.matmul(a, b, epilogue=lambda acc: (acc + c, (acc + c).sum(1)), backend=hopper)
+        return out, out[-100:], sums[-100:]
+
+    want = a.astype(float) @ b.astype(float) + c.astype(float)
+    assert_close(f(ending_in(a, 131200), ending_in(c, 131200))[1:], (want, want.sum(1)))
+
+
+@pytest.mark.parametrize("layout", [None, "pair", "halves", "interleaved"])
+def test_an_mlp_of_many_tiles_is_right_and_repeats(hopper, layout):
+    def f(x, w_in, b_in, w_out):
+        return jaxgemm.mlp(x, w_in, w_out, b_in=b_in, activation="gelu", **options(layout, None))
+
+    def reference(x, w_in, b_in, w_out):
+        return plain_glu(layout, jax.nn.gelu, x, w_in, b_in) @ w_out
+
+    arrays = (
+        eighths(0, 6000, 200, largest=2),
+        projections(1, layout, 200, 1544),
+        projections(3, layout, 1544),
+        eighths(5, 1544, 72),
+    )
+    first = oracle.assert_like(f, reference, *arrays, error=oracle.ROUNDED / 2)
+    again = jax.jit(oracle.with_gradients(f))
+    assert all(jax.tree.all(jax.tree.map(jnp.array_equal, first, again(*arrays))) for _ in range(10))
