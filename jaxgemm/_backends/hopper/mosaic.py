@@ -110,6 +110,20 @@ def scatter(array: Ref, indices: jax.Array, values: jax.Array, layout: Any) -> N
     store_each(array, indices, values)
 
 
+def computed_here(x: jax.Array, layout: Any) -> jax.Array:
+    """Keeps LLVM from moving each element's arithmetic into the branch of its own store, where none overlap."""
+
+    def pin(register: ir.Value) -> ir.Value:
+        bits = mgpu.utils.bitcast(register, ir.IntegerType.get_signless(8 * x.dtype.itemsize))
+        pinned = llvm.inline_asm(
+            bits.type, [bits], "", "=h,0" if x.dtype.itemsize == 2 else "=r,0", has_side_effects=True
+        )
+        return mgpu.utils.bitcast(pinned, register.type)
+
+    like = plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout)
+    return plgpu.inline_mgpu(arg_types=(layout,), return_type=like)(lambda _, x: x._pointwise(pin))(x)
+
+
 def copy_masked(source: Ref, out: Ref, matrix: Int, row: Int, col: Int, rows: Int, cols: Int) -> None:
     """Writes `source[:rows, :cols]` to `out[matrix, row:, col:]`."""
     store_masked(out, (matrix, row, col), (rows, cols), load(source, ROW_PER_WARP, optimized=False), ROW_PER_WARP)

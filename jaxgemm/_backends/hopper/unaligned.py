@@ -47,16 +47,21 @@ def run(
         j -= row_start & (_SECTOR - 1)  # Each row of the tile is moved left to the start of a sector.
         offset = row_start + left + j
 
-        def read(ref: Ref, turning: Ref) -> jax.Array:
+        def load(ref: Ref, turning: Ref) -> jax.Array:
             if turning is None:
                 return ref[0] if ref.size == 1 else mosaic.gather(ref, offset, ROW_PER_WARP)
-            col, row = _indices(_SECTOR + _COLS, _ROWS)
-            x = mosaic.gather(ref, start + (left - _SECTOR + col) * m + top + row, ROW_PER_WARP)
-            mosaic.scatter(turning, col * _pitch(ref) + row, x, ROW_PER_WARP)
-            plgpu.commit_smem()
-            return mosaic.gather(turning, (_SECTOR + j) * _pitch(ref) + i, ROW_PER_WARP)
+            return mosaic.gather(ref, start + (left - _SECTOR + col) * m + top + row, ROW_PER_WARP)
 
-        y = function(*map(read, refs, scratch)).astype(dtype)
+        def turn(x: jax.Array, turning: Ref) -> jax.Array:
+            if turning is None:
+                return x
+            mosaic.scatter(turning, col * _pitch(x) + row, x, ROW_PER_WARP)
+            plgpu.commit_smem()
+            return mosaic.gather(turning, (_SECTOR + j) * _pitch(x) + i, ROW_PER_WARP)
+
+        col, row = _indices(_SECTOR + _COLS, _ROWS)
+        loaded = list(map(load, refs, scratch))  # All are in flight before the first is waited for.
+        y = mosaic.computed_here(function(*map(turn, loaded, scratch)).astype(dtype), ROW_PER_WARP)
         mosaic.scatter(out, jnp.where((top + i < m) & (left + j >= 0) & (left + j < n), offset, -1), y, ROW_PER_WARP)
 
     tiles = zip(arrays, transposed, strict=True)
