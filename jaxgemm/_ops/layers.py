@@ -213,8 +213,8 @@ def _first_layer(
     labelled = [(unpacked(bias), columns) for bias in biases]
     static = form.options._replace(out_dtype=dtype)
     fusion = fusing.fuse("activation", function, spec, static, avals, labelled, False, form.residual_name, rounds=False)
-    for reduction in filter(None, (result.reduction for result in fusion.stage.results)):
-        raise ValueError(f"activation must be elementwise, but takes a {reduction}")
+    if reductions := [result.reduction for result in fusion.stage.results if result.reduction]:
+        raise ValueError(f"activation must be elementwise, but takes a {reductions[0]}")
     return fusion, factors
 
 
