@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import os
 
@@ -44,3 +45,16 @@ def backend(request):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("large") and not has_hopper():
         pytest.skip("needs a Hopper GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    """With no GPU, runs a checkerboard of each `grid` test's cases, unless JAXGEMM_TEST_ALL is set."""
+    if has_hopper() or os.environ.get("JAXGEMM_TEST_ALL"):
+        return
+    numbers, dropped = collections.defaultdict(dict), set()
+    for item in (item for item in items if item.get_closest_marker("grid")):
+        seen = [(numbers[item.function, name], repr(value)) for name, value in item.callspec.params.items()]
+        if sum(values.setdefault(value, len(values)) for values, value in seen) % 2:
+            dropped.add(item)
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]

@@ -104,6 +104,7 @@ MORE_TRANSFORMS = {name: f for name, f in TRANSFORMS.items() if name != "linear_
         for name, f in MORE_TRANSFORMS.items()
     ],
 )
+@pytest.mark.grid
 def test_transform(name, transform):
     ours, plain, (x, w, bias) = setup(name)
     assert_same(transform, functools.partial(ours, bias=bias), functools.partial(plain, bias=bias), x, w)
@@ -111,6 +112,7 @@ def test_transform(name, transform):
 
 @each
 @pytest.mark.parametrize("axes", [*list(itertools.product([None, 0], repeat=3))[1:], (1, -1, -1)], ids=str)
+@pytest.mark.grid
 def test_vmap(name, axes):
     ours, plain, stacked = setup(name, 2)
     arrays = [x[0] if axis is None else np.moveaxis(x, 0, axis) for x, axis in zip(stacked, axes, strict=True)]
@@ -120,6 +122,7 @@ def test_vmap(name, axes):
 
 @each
 @pytest.mark.parametrize("axes", [(0, None, 0), (None, 0, None)], ids=str)
+@pytest.mark.grid
 def test_vmap_on_the_kernel(hopper, name, axes):
     ours, plain, stacked = setup(name, 2)
     arrays = [x[0] if axis is None else x for x, axis in zip(stacked, axes, strict=True)]

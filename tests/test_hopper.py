@@ -33,6 +33,7 @@ each = functools.partial(pytest.mark.parametrize, "config", ids=lambda config: c
 
 @each(COMMON + CLUSTER_M + SKINNY)
 @pytest.mark.parametrize("out_dtype, n", [(BF16, 264), (F32, 139)])
+@pytest.mark.grid
 def test_dense(hopper, config, out_dtype, n):
     a, b = normal(0, 35 if config.block_m < 64 else 300, 200), normal(1, 200, n)
     assert_product(jaxgemm.matmul(a, b, out_dtype=out_dtype, config=config), np.matmul, a, b)
@@ -40,6 +41,7 @@ def test_dense(hopper, config, out_dtype, n):
 
 @each(COMMON + SKINNY[1:] + STEPPED)
 @pytest.mark.parametrize("out_dtype, n", [(BF16, 136), (F32, 72), (BF16, 67)])
+@pytest.mark.grid
 def test_ragged_rows(hopper, config, out_dtype, n):
     x, w = normal(0, 430, 136), normal(1, 5, 136, n)
     out = jaxgemm.ragged_dot(x, w, SIZES, None, out_dtype, 1, config=config)

@@ -38,6 +38,7 @@ def operands(m, n, dtype, *leading):
     ]
 )
 @pytest.mark.parametrize("dtype, n", [(BF16, N), (F32, N - 61)])
+@pytest.mark.grid
 def test_dense(hopper, config, dtype, n):
     m = M if config.block_m > 24 else 50
     arrays = eighths(0, m, 72), eighths(1, 72, n), *operands(m, n, dtype)
@@ -97,6 +98,7 @@ def test_ragged_contraction(hopper, config):
     ]
 )
 @pytest.mark.parametrize("layout", ["pair", "halves", "interleaved"])
+@pytest.mark.grid
 def test_gates(hopper, config, layout):
     arrays = eighths(0, M, 72), projections(1, layout, 72, N), projections(3, layout, N)
 

@@ -44,6 +44,7 @@ def options(layout, backend, **more):
 @pytest.mark.quick
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("n", [136, 35])
+@pytest.mark.grid
 def test_glu(backend, layout, n):
     def f(x, w, bias):
         return jaxgemm.glu(x, w, bias=bias, **options(layout, backend))
@@ -63,6 +64,7 @@ def test_glu(backend, layout, n):
     ],
 )
 @pytest.mark.parametrize("n, dtype", [(136, BF16), (35, BF16), (72, F32)])
+@pytest.mark.grid
 def test_mlp(backend, layout, activation, n, dtype):
     def f(x, w_in, b_in, w_out, b_out):
         return jaxgemm.mlp(x, w_in, w_out, b_in=b_in, b_out=b_out, activation=activation, **options(layout, backend))
@@ -83,6 +85,7 @@ def test_mlp(backend, layout, activation, n, dtype):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("x, n", [((8,), 8), ((1, 8), 1), ((0, 8), 8), ((4, 0), 8), ((4, 8), 0)])
+@pytest.mark.grid
 def test_small_and_empty_shapes(backend, layout, x, n):
     def reference(x, w_in, w_out):
         return plain_glu(layout, jax.nn.silu, x, w_in) @ w_out
