@@ -51,6 +51,7 @@ def test_value_and_gradients(backend, m, k, n, sizes):
 
 
 @pytest.mark.parametrize("dtype, out_dtype", [(F16, F16), (BF16, F32), (F16, F32)])
+@pytest.mark.grid
 def test_dtypes(backend, dtype, out_dtype):
     (x, w, _), sizes = operands(100, 3, 72, 40, dtype), [37, 0, 51]
     ct = normal(2, 100, 40, dtype=out_dtype)
@@ -177,6 +178,7 @@ def test_float32_weights_are_not_rounded(hopper):
         pytest.param((9, 5, 8), (9, 8, 4), (3,), (((2,), (1,)), ((0,), (0,))), 0, [], id="ragged batch"),
     ],
 )
+@pytest.mark.grid
 def test_general_dimension_numbers(backend, lhs, rhs, sizes, dimensions, ragged, grouped):
     """Small integers make every result exact. The reference masks a dense product per group."""
     rng = np.random.default_rng(0)
