@@ -5,7 +5,7 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """How the Hopper kernel tiles a product. It steps through K by 64.
+    """How the Hopper kernel tiles a product. It steps through K by 64, or by 32 in float32.
 
     Attributes:
       block_m: Output rows per tile.

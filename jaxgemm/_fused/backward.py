@@ -16,8 +16,9 @@ from jaxgemm._epilogue.derivative import Derivative
 from jaxgemm._epilogue.graph import Node
 from jaxgemm._fused.forward import Forward, Residuals
 from jaxgemm._fused.primitive import fused
-from jaxgemm._fused.stage import Arrays, Result, Stage, spread
+from jaxgemm._fused.stage import Arrays, Result, Stage
 from jaxgemm._planning.planner import Backend
+from jaxgemm._product.layout import spread
 from jaxgemm._product.options import Options, sum_dtype
 from jaxgemm._product.primitive import product, transposed
 from jaxgemm._product.spec import GATE, GROUP, ROW, Labels, Spec, within

@@ -41,8 +41,7 @@ def run(stage: Stage, spare: frozenset[int], arrays: Sequence[jax.Array]) -> lis
     def function(*xs: jax.Array) -> jax.Array:
         return stage.program.run(xs, np.asarray, whole.apply)[0]
 
-    (result,) = stage.results
-    overwritten = next((i for i in sorted(spare) if stage.typed_operands[i] == (result.labels, result.dtype)), None)
+    (result,), (overwritten,) = stage.results, stage.overwritten(spare)
     shape = tuple(stage.sizes(arrays)[label] for label in stage.space)
     return [unaligned.run(function, arrays, _turned(stage), shape, result.dtype, overwritten)]
 

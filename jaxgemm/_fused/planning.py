@@ -85,15 +85,14 @@ def _reads_product(stage: Stage) -> bool:
 
 def _epilogue(stage: Stage, layout: Layout, spare: frozenset[int]) -> Epilogue:
     operands = tuple(layout.operand_port(*operand) for operand in stage.typed_operands)
-    unclaimed = {i: stage.typed_operands[i] for i in sorted(spare)}
     results: list[Port] = []
-    for result, outputs in zip(stage.results, stage.by_result(stage.program.outputs), strict=True):
+    for result, outputs, same in zip(
+        stage.results, stage.by_result(stage.program.outputs), stage.overwritten(spare), strict=True
+    ):
         if result.reduction:  # The kernel leaves it in the dtype that it was computed in.
             port = layout.result_port(result.labels, stage.program.dtypes[outputs[0]])
             results.append(port if port.is_matrix else dataclasses.replace(port, reduction=result.reduction))
         else:
-            same = next((i for i, operand in unclaimed.items() if operand == (result.labels, result.dtype)), None)
-            unclaimed = {i: operand for i, operand in unclaimed.items() if i != same}
             results.append(dataclasses.replace(layout.result_port(result.labels, result.dtype), overwrites=same))
     packed = next((labels for labels in (*stage.inputs, *(r.labels for r in stage.results)) if GATE in labels), None)
     packing: Packing | None = None if packed is None else "interleaved" if packed[-1] == GATE else "halves"

@@ -42,16 +42,6 @@ def _abstract_eval(*avals: Any, stages: Sequence[Stage]) -> list[Any]:
     return results
 
 
-@functools.partial(jax.jit, static_argnames="stages")
-def _compiled(*arrays: jax.Array, stages: Sequence[Stage]) -> list[jax.Array]:
-    return list(fused_p.bind(*arrays, stages=stages))
-
-
-def _impl(*arrays: jax.Array, stages: Sequence[Stage]) -> list[jax.Array]:
-    with jax.disable_jit(False):
-        return _compiled(*arrays, stages=stages)
-
-
 def _one_by_one(stages: Sequence[Stage], *arrays: jax.Array) -> list[jax.Array]:
     results: list[jax.Array] = []
     for stage, own in chained(stages, arrays):
@@ -153,7 +143,6 @@ def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
 
 
 fused_p.def_abstract_eval(_abstract_eval)
-fused_p.def_impl(_impl)
 batching.fancy_primitive_batchers[fused_p] = _batch
 partial_eval.dce_rules[fused_p] = _drop_unused
-product_lowering.register(fused_p, _lower)
+product_lowering.register(fused_p, _lower, params=("stages",))

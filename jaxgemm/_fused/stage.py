@@ -1,13 +1,12 @@
 """A product and its epilogue, with a label for each axis of each array."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxgemm._core.epilogue import Program, Reduction
 from jaxgemm._core.sequences import grouped
@@ -139,6 +138,15 @@ class Stage:
     def by_result(self, elements: Sequence[T]) -> list[list[T]]:
         return grouped(elements, [width(result.labels) for result in self.results])
 
+    def overwritten(self, spare: Iterable[int]) -> list[int | None]:
+        """For each result, which of the `spare` operands it takes over: the first like it that is still free."""
+        free = {i: self.typed_operands[i] for i in sorted(spare)}
+        taken: list[int | None] = []
+        for result in self.results:
+            like = (i for i, operand in free.items() if operand == (result.labels, result.dtype) and i not in taken)
+            taken.append(None if result.reduction else next(like, None))
+        return taken
+
     def sizes(self, arrays: Sequence[Any]) -> dict[int, int]:
         pairs = zip(self.labels.flat, arrays, strict=True)
         sizes = {label: size for labels, x in pairs for label, size in zip(labels, x.shape, strict=True)}
@@ -168,13 +176,6 @@ def width(labels: Labels) -> int:
 def halves(x: jax.Array, labels: Labels) -> list[jax.Array]:
     """The `width(labels)` arrays that `x` holds."""
     return list(jnp.unstack(x, axis=labels.index(GATE))) if GATE in labels else [x]
-
-
-def spread(x: jax.Array, labels: Labels, target: Labels, shape: Sequence[int], sharding: Any = None) -> jax.Array:
-    """Broadcasts `x` to an array with the `target` labels."""
-    present = within(target, labels)
-    x = x.transpose(list(map(labels.index, present)))
-    return lax.broadcast_in_dim(x, shape, list(map(target.index, present)), out_sharding=sharding)
 
 
 def chained(stages: Sequence[Stage], flat: Sequence[T]) -> Iterator[tuple[Stage, list[T]]]:

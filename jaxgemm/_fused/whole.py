@@ -9,9 +9,10 @@ from jax import lax
 
 from jaxgemm._backends.xla import identity_of, reduce
 from jaxgemm._core.epilogue import Step
-from jaxgemm._fused.stage import Result, Stage, halves, spread
+from jaxgemm._fused.stage import Result, Stage, halves
+from jaxgemm._product.layout import spread
 from jaxgemm._product.spec import GATE, GROUP, ROW, Labels, without
-from jaxgemm._schedules.groups import group_of_rows
+from jaxgemm._schedules.groups import group_of_rows, live_rows
 
 
 def run(stage: Stage, *arrays: jax.Array) -> list[jax.Array]:
@@ -54,15 +55,9 @@ def apply(step: Step, *arguments: jax.Array) -> Any:
 def finish(stage: Stage, result: Result, x: jax.Array, labels: Labels, bounds: Sequence[jax.Array]) -> jax.Array:
     """Makes `result` of `x`: keeps out the rows in no group, reduces the axes that it lacks, and rounds."""
     kept = result.labels
-
-    def live_or(x: jax.Array, labels: Labels, fill: Any) -> jax.Array:
-        rows = jnp.arange(x.shape[labels.index(ROW)], dtype=jnp.int32)
-        live = (bounds[0][..., :1] <= rows) & (rows < bounds[0][..., -1:])
-        return jnp.where(spread(live, (*stage.spec.bounds, ROW), labels, x.shape), x, fill)
-
     if ROW in labels:
-        is_reduced = result.reduction and ROW not in kept
-        x = live_or(x, labels, identity_of(result.reduction if is_reduced else "sum", x.dtype))
+        live = spread(live_rows(bounds[0], x.shape[labels.index(ROW)]), (*stage.spec.bounds, ROW), labels, x.shape)
+        x = jnp.where(live, x, identity_of("sum" if ROW in kept else result.reduction, x.dtype))
     if result.reduction:
         x = reduce(result.reduction, x, [axis for axis, label in enumerate(labels) if label not in kept])
     remaining = [label for label in labels if label in kept]

@@ -153,7 +153,7 @@ def fuse(
 
     is_narrow = [jnp.issubdtype(r.dtype, jnp.floating) and r.dtype.itemsize <= 2 for r in results if not r.reduction]
     approximate = bool(is_narrow) and all(is_narrow) and options.precision != lax.Precision.HIGHEST
-    if in_place and not any((r.labels, r.dtype) in stage.typed_operands for r in results if not r.reduction):
+    if in_place and all(own is None for own in stage.overwritten(range(len(operands)))):
         raise ValueError("in_place needs an operand with the shape and dtype of a result, for that to overwrite")
     stage = dataclasses.replace(stage, approximate=approximate, in_place="always" if in_place else "donated")
     return Fusion(stage, [x for x, _ in operands], cut.finish)

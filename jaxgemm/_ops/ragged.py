@@ -17,10 +17,11 @@ from jaxgemm._fused.stage import RESIDUAL_NAME
 from jaxgemm._ops import arguments, fusing
 from jaxgemm._ops.fusing import Epilogue
 from jaxgemm._planning.planner import Backend
+from jaxgemm._product.layout import spread
 from jaxgemm._product.options import Options, standard_promotion
 from jaxgemm._product.primitive import product
 from jaxgemm._product.spec import GROUP, ROW, DotDimensions, Labels, Spec, without
-from jaxgemm._schedules.groups import group_bounds
+from jaxgemm._schedules.groups import group_bounds, live_rows
 
 
 def ragged_dot(
@@ -117,7 +118,7 @@ def ragged_dot_general(
     """A drop-in for `jax.lax.ragged_dot_general`, with the rules and options of `ragged_dot`.
 
     `[M, K] x [G, K, N]`, `[M, K] x [G, N, K]` and `[M, K] x [M, N] -> [G, K, N]` run without a
-    copy. Other layouts are transposed first.
+    copy in 16 bits. Other layouts are transposed first.
 
     Args:
       num_groups: Where `rhs` has no group axis, how many groups to compute from `group_offset`
@@ -258,13 +259,10 @@ def _ragged_batch(
     spec: Spec, options: Options, lhs: jax.Array, rhs: jax.Array, bounds: jax.Array, axis: int, out_sharding: Any
 ) -> jax.Array:
     """Along a batch axis, groups only decide which elements are live."""
-    rows = lax.broadcasted_iota(jnp.int32, (*bounds.shape[:-1], lhs.shape[axis]), bounds.ndim - 1)
-    live, labels = (bounds[..., :1] <= rows) & (rows < bounds[..., -1:]), (*spec.bounds, axis)
+    live = live_rows(bounds, lhs.shape[axis])
 
     def keep_live(x: jax.Array, own: Labels) -> jax.Array:
-        places = [own.index(label) for label in labels]
-        mask = lax.broadcast_in_dim(live.transpose(np.argsort(places)), x.shape, sorted(places))
-        return jnp.where(mask, x, jnp.zeros((), x.dtype))
+        return jnp.where(spread(live, (*spec.bounds, axis), own, x.shape), x, jnp.zeros((), x.dtype))
 
     dense = dataclasses.replace(spec, bounds=())
     out = product(dense, options, keep_live(lhs, spec.lhs), keep_live(rhs, spec.rhs), out_sharding=out_sharding)

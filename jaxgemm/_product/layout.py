@@ -176,9 +176,7 @@ class Layout:
 
     def _fold(self, x: jax.Array, labels: Labels, folding: Folding) -> jax.Array:
         target = sum(folding, ())
-        present = within(target, labels)
-        x = x.transpose([labels.index(label) for label in present])
-        x = lax.broadcast_in_dim(x, [self.sizes[label] for label in target], [target.index(p) for p in present])
+        x = spread(x, labels, target, [self.sizes[label] for label in target])
         return x.reshape([self._size(merged) for merged in folding])
 
     def _size(self, labels: Labels) -> int:
@@ -186,6 +184,13 @@ class Layout:
 
     def _ordered(self, pair: Sequence[Any]) -> tuple[Any, Any]:
         return (pair[1], pair[0]) if self.exchanged else (pair[0], pair[1])
+
+
+def spread(x: jax.Array, labels: Labels, target: Labels, shape: Sequence[int], sharding: Any = None) -> jax.Array:
+    """Broadcasts `x` to an array with the `target` labels."""
+    present = within(target, labels)
+    x = x.transpose(list(map(labels.index, present)))
+    return lax.broadcast_in_dim(x, shape, list(map(target.index, present)), out_sharding=sharding)
 
 
 def _merge_row_sets(lhs: jax.Array, rhs: jax.Array, bounds: jax.Array) -> Sequence[jax.Array]:

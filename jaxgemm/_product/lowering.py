@@ -49,8 +49,18 @@ def is_symbolic(avals: Sequence[Any]) -> bool:
     return any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape)
 
 
-def register(primitive: Any, rule: Callable[..., Any]) -> None:
-    """Registers `rule(platform, ctx, *operands, **params)` for every platform."""
+def register(primitive: Any, rule: Callable[..., Any], params: Sequence[str]) -> None:
+    """Registers `rule(platform, ctx, *operands, **params)` for every platform. Eager calls compile through it."""
+
+    @functools.partial(jax.jit, static_argnames=params)
+    def compiled(*operands: jax.Array, **static: Any) -> Any:
+        return primitive.bind(*operands, **static)
+
+    @primitive.def_impl
+    def _(*operands: jax.Array, **static: Any) -> Any:
+        with jax.disable_jit(False):
+            return compiled(*operands, **static)
+
     mlir.register_lowering(primitive, functools.partial(rule, "other"))
     for platform in ("cpu", "cuda"):
         mlir.register_lowering(primitive, functools.partial(rule, platform), platform=platform)

@@ -36,16 +36,6 @@ def _abstract_eval(*avals: Any, spec: Spec, options: Options) -> Any:
     return avals[0].update(shape=shape, dtype=options.out_dtype, weak_type=False, sharding=sharding)
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "options"))
-def _compiled(*operands: jax.Array, spec: Spec, options: Options) -> jax.Array:
-    return product_p.bind(*operands, spec=spec, options=options)
-
-
-def _impl(*operands: jax.Array, **params: Any) -> jax.Array:
-    with jax.disable_jit(False):
-        return _compiled(*operands, **params)
-
-
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[jax.Array, Any]:
     out = product_p.bind(*primals, **params)
     terms = [
@@ -111,8 +101,7 @@ def _lower(platform: str, ctx: Any, *operands: Any, spec: Spec, options: Options
 
 
 product_p.def_abstract_eval(_abstract_eval)
-product_p.def_impl(_impl)
 ad.primitive_jvps[product_p] = _jvp
 ad.primitive_transposes[product_p] = _transpose
 batching.fancy_primitive_batchers[product_p] = _batch
-lowering.register(product_p, _lower)
+lowering.register(product_p, _lower, params=("spec", "options"))

@@ -54,6 +54,12 @@ def group_of_rows(bounds: jax.Array, rows: int) -> jax.Array:
     return jnp.where(group < 0, bounds.shape[-1] - 1, group)
 
 
+def live_rows(bounds: jax.Array, rows: int) -> jax.Array:
+    """For `bounds [..., groups + 1]`, whether each row is in some group, as `[..., rows]`."""
+    row = lax.broadcasted_iota(jnp.int32, (*bounds.shape[:-1], rows), bounds.ndim - 1)
+    return (bounds[..., :1] <= row) & (row < bounds[..., -1:])
+
+
 def number_tiles(counts: jax.Array, priority: jax.Array, capacity: int) -> tuple[jax.Array, jax.Array]:
     """Numbers the tiles of segments, those with a high `priority` first, and ties in order.
 

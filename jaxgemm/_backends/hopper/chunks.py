@@ -55,6 +55,10 @@ class Part:
         batch = div(self.tile.out, p.groups if p.structure == "ragged_k" else 1) if port.has_batch else 0
         return batch * p.groups + self.group if port.has_groups and p.structure != "dense" else batch
 
+    def slot(self, chunk: Chunk) -> Int:
+        """Which of a stream's slots a chunk passes through."""
+        return self.consumer * self.geometry.store_slots + rem(chunk.number, self.geometry.store_slots)
+
     def extent(self, chunk: Chunk) -> tuple[Int, Int]:
         """The rows and columns from a chunk's corner to the end of its tile or matrix."""
         p = self.geometry.problem

@@ -18,7 +18,7 @@ from jaxgemm._backends.hopper.inputs import Scalar, input_for
 from jaxgemm._backends.hopper.mosaic import Ref, when
 from jaxgemm._backends.hopper.output import Output
 from jaxgemm._backends.hopper.partials import Partials
-from jaxgemm._core.integers import Int, rem
+from jaxgemm._core.integers import Int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Finisher:
                 own = [jnp.where(part.tile.k_size > 0, x, jnp.zeros((), x.dtype)) for x in own]
             stored.append((result, result.rounded(own)))
 
-        slot = part.consumer * g.store_slots + rem(chunk.number, g.store_slots)
+        slot = part.slot(chunk)
         if not isinstance(chunk.number, int) or chunk.number >= g.store_slots:
             plgpu.wait_smem_to_gmem(g.store_slots - 1, wait_read_only=True)
         for output, own in stored:

@@ -19,7 +19,6 @@ from jaxgemm._backends.hopper.instructions import wide_dtype
 from jaxgemm._backends.hopper.mosaic import Ref, when
 from jaxgemm._backends.hopper.panels import Panels, chunk_slots
 from jaxgemm._core.epilogue import Port
-from jaxgemm._core.integers import rem
 
 _WGMMA = plgpu.Layout.WGMMA
 
@@ -120,7 +119,7 @@ class Matrix(Scalar):
             self._fetch(part, part.chunk(number))
 
     def read(self, part: Part, chunk: Chunk, held: None) -> list[jax.Array]:
-        slot = self._slot(part, chunk)
+        slot = part.slot(chunk)
         plgpu.barrier_wait(self.scratch[1].at[slot])
         refs = [slots.matrix(slot) for slots in self._slots]
         values = [mosaic.load_transposed(ref) if self.geometry.config.swap else ref[...] for ref in refs]
@@ -135,11 +134,8 @@ class Matrix(Scalar):
         streams = [chunk_slots(self.geometry, dtype, self.interpreted) for dtype in self.geometry.streams(self.port)]
         return list(map(Panels.bind, streams, self.scratch[0])) if self.scratch else streams
 
-    def _slot(self, part: Part, chunk: Chunk) -> Any:
-        return part.consumer * self.geometry.store_slots + rem(chunk.number, self.geometry.store_slots)
-
     def _fetch(self, part: Part, chunk: Chunk) -> None:
-        matrix, slot = part.matrix(self.port), self._slot(part, chunk)
+        matrix, slot = part.matrix(self.port), part.slot(chunk)
 
         @when(chunk.rows > 0 if self.masks_rows else True)
         def _() -> None:
