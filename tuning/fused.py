@@ -74,9 +74,6 @@ def mlp_swiglu(layout: Any, m: int, n: int, k: int, *, gradients: bool) -> Workl
     def eager(x: Any, w_out: Any, *w_in: Any) -> Any:
         import torch
 
-        if layout == "halves":  # The gradient of a chunk is one concatenation, and that of each slice a padded copy.
-            gate, up = (x @ w_in[0]).chunk(2, dim=1)
-            return (torch.nn.functional.silu(gate) * up) @ w_out
         return _swiglu(torch.nn.functional.silu, layout, x, w_in) @ w_out
 
     return _workload(
@@ -119,10 +116,16 @@ def _gated_weights(layout: str | None, k: int, n: int) -> list[Operand]:
 
 
 def _swiglu(silu: Function, layout: str | None, x: Any, w_in: Sequence[Any]) -> Any:
+    gate, up = gate_and_up(layout, [x @ w for w in w_in])
+    return silu(gate) * up
+
+
+def gate_and_up(layout: str | None, products: Sequence[Any]) -> Sequence[Any]:
+    """Unpacks the products with `w_in`, which are JAX's arrays or PyTorch's."""
     if layout is None:
-        return silu(x @ w_in[0]) * (x @ w_in[1])
-    both = x @ w_in[0]
-    if layout == "halves":
-        gate, up = jnp.split(both, 2, axis=1)
-        return silu(gate) * up
-    return silu(both[:, ::2]) * both[:, 1::2]
+        return products
+    (both,) = products
+    if layout == "interleaved":
+        return both[:, ::2], both[:, 1::2]
+    # The gradient of a split is one concatenation, and that of each slice a padded copy.
+    return both.chunk(2, dim=1) if hasattr(both, "chunk") else jnp.split(both, 2, axis=1)

@@ -46,21 +46,32 @@ def ragged(m: int, n: int, k: int, groups: int, *, gradients: bool = False) -> W
         Contender("jaxgemm", jaxgemm.ragged_dot),
         Contender("jaxgemm-xla", functools.partial(jaxgemm.ragged_dot, backend="xla")),
         Contender("torch", grouped_mm),
+        *ragged_peers(m, n, k, groups, gradients=gradients),
     ]
+    least_bytes = 2 * (m * (k + n) + int(np.count_nonzero(sizes)) * k * n)  # An empty group's weights are not read.
+    return Workload(operands, jax.lax.ragged_dot, contenders, 2 * m * n * k, least_bytes, probe=_probe)
+
+
+def ragged_peers(m: int, n: int, k: int, groups: int, *, gradients: bool) -> list[Contender]:
+    """The other JAX functions of `(lhs, rhs, group_sizes)` that can take this shape."""
+    contenders = []
     if 2 * groups * m * (k + n * gradients) < _MAX_EXPANSION_BYTES:
         contenders.append(Contender("jax", jax.lax.ragged_dot))
     for backend in ("mosaic", "triton"):
         contenders.append(Contender("tokamax", functools.partial(_tokamax_default, backend), backend))
         if not gradients:
             contenders.append(Contender("tokamax", functools.partial(_tokamax_picked, backend), f"{backend}, picked"))
-    least_bytes = 2 * (m * (k + n) + int(np.count_nonzero(sizes)) * k * n)  # An empty group's weights are not read.
-    return Workload(operands, jax.lax.ragged_dot, contenders, 2 * m * n * k, least_bytes, probe=_probe)
+    return contenders
 
 
 def group_sizes(m: int, groups: int) -> np.ndarray:
-    """Uneven routing: rows fall on experts whose popularity is drawn from Dirichlet(4)."""
     rng = np.random.default_rng(0)
-    return rng.multinomial(m, rng.dirichlet(np.full(groups, 4.0))).astype(np.int32)
+    return rng.multinomial(m, popularity(rng, groups)).astype(np.int32)
+
+
+def popularity(rng: np.random.Generator, experts: int) -> np.ndarray:
+    """Uneven routing: each expert's share of the rows, drawn from Dirichlet(4)."""
+    return rng.dirichlet(np.full(experts, 4.0))
 
 
 def _probe(arguments: Sequence[jax.Array], results: Sequence[jax.Array]) -> list[tuple[jax.Array, jax.Array]]:
