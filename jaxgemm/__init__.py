@@ -1,4 +1,4 @@
-"""Fast dense and ragged matrix products for JAX, with fused epilogues."""
+"""Fast dense and ragged matrix products for JAX, with fused epilogues and expert layers."""
 
 from jaxgemm import blas
 from jaxgemm._core.config import Config
@@ -7,7 +7,9 @@ from jaxgemm._ops.dense import dot_general, matmul
 from jaxgemm._ops.explain import explain
 from jaxgemm._ops.gemm import GemmResult, gemm
 from jaxgemm._ops.layers import glu, mlp
+from jaxgemm._ops.moe import moe
 from jaxgemm._ops.ragged import ragged_dot, ragged_dot_general
+from jaxgemm._ops.routing import Routing, combine, dispatch, sort_by_expert
 from jaxgemm._planning.planner import Plan
 from jaxgemm._product.options import interpret
 
@@ -16,7 +18,10 @@ __all__ = [
     "GemmResult",
     "Plan",
     "Problem",
+    "Routing",
     "blas",
+    "combine",
+    "dispatch",
     "dot_general",
     "explain",
     "gemm",
@@ -24,6 +29,8 @@ __all__ = [
     "interpret",
     "matmul",
     "mlp",
+    "moe",
     "ragged_dot",
     "ragged_dot_general",
+    "sort_by_expert",
 ]

@@ -24,6 +24,7 @@ from jaxgemm._schedules.ragged import RaggedM
 from jaxgemm._schedules.tile import Tile
 
 _BATCH_ELEMENTS = 1 << 27  # Of the gathered operands and the result of one batch of tiles.
+_UNROLLED_TERMS = 32
 
 
 def dot(
@@ -77,6 +78,22 @@ def reduce(reduction: Reduction, x: jax.Array, axes: Sequence[int]) -> jax.Array
         return found
     # On a CPU, XLA hands large reductions to a library whose maximum skips NaN.
     return lax.platform_dependent(cpu=lambda: jnp.where(jnp.isnan(x).any(axes), np.nan, found), default=lambda: found)
+
+
+def sum_rows(x: jax.Array, index: jax.Array) -> jax.Array:
+    """Row i of the result sums the rows `index[..., i, :]` of `x`, in order. An index past the end adds nothing."""
+    if x.ndim > 2:
+        return jax.vmap(sum_rows)(x, index)
+    if not (x.size and index.size):
+        return jnp.zeros((len(index), x.shape[1]), x.dtype)
+
+    def term(rows: jax.Array) -> jax.Array:
+        return x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False).astype(_sum_dtype(x.dtype))
+
+    def add(j: jax.Array, total: jax.Array) -> jax.Array:
+        return total + term(index[:, j])
+
+    return lax.fori_loop(1, index.shape[1], add, term(index[:, 0]), unroll=_UNROLLED_TERMS).astype(x.dtype)
 
 
 def ragged(problem: Problem, lhs: jax.Array, rhs: jax.Array, bounds: jax.Array, device: Device) -> jax.Array:

@@ -9,6 +9,7 @@ from jax import lax
 from jaxgemm._core.epilogue import Epilogue, Port
 
 Structure = Literal["dense", "ragged_m", "ragged_k"]
+Side = Literal["lhs", "rhs"]
 Precision = lax.Precision | tuple[lax.Precision, lax.Precision] | lax.DotAlgorithm | lax.DotAlgorithmPreset
 
 
@@ -30,6 +31,9 @@ class Problem:
     to 16 bits, so at default precision its float32 cotangent may be too.
 
     With an `epilogue`, `out_dtype` is that of the sums which it receives.
+
+    A `gathered` operand's ragged rows are picked from another array as they are loaded. With
+    `skips_dead_rows`, whatever reads the output ignores its rows in no group, which may stay unwritten.
     """
 
     structure: Structure
@@ -48,6 +52,8 @@ class Problem:
     precision: Precision = lax.Precision.DEFAULT
     may_round: bool = False
     epilogue: Epilogue | None = None
+    gathered: Side | None = None
+    skips_dead_rows: bool = False
 
     @property
     def is_empty(self) -> bool:
@@ -88,4 +94,6 @@ class Problem:
         groups = f" groups={self.groups}" if self.structure != "dense" else ""
         dtypes = f"{self.lhs_dtype} x {self.rhs_dtype} -> {self.out_dtype}"
         epilogue = f" {self.epilogue}" if self.epilogue else ""
-        return f"{self.structure} m={self.m} n={self.n} k={self.k}{groups}{batch} {layout} {dtypes}{epilogue}"
+        gathered = f" gathered {self.gathered}" if self.gathered else ""
+        sizes = f"m={self.m} n={self.n} k={self.k}{groups}{batch}"
+        return f"{self.structure} {sizes} {layout} {dtypes}{gathered}{epilogue}"

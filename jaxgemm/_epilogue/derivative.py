@@ -23,31 +23,37 @@ class Derivative:
     inputs: list[Node]
     cotangents: dict[int, Node]  # By output.
     gradients: dict[int, Node]  # By input. One that is always zero is left out.
+    values: list[Node]  # The function's first outputs, if they are to be computed again.
 
     @classmethod
     def of(
-        cls, function: scalar.Function, dtypes: Sequence[np.dtype], wanted: Sequence[int], given: dict[int, np.dtype]
+        cls,
+        function: scalar.Function,
+        dtypes: Sequence[np.dtype],
+        wanted: Sequence[int],
+        given: dict[int, np.dtype],
+        values: int,
     ) -> "Derivative":
         """Differentiates with respect to the `wanted` inputs, given cotangents of these outputs and dtypes."""
 
         def pull(*arguments: Any) -> Any:
-            def chosen(*some: Any) -> list[Any]:
+            def chosen(*some: Any) -> Any:
                 outputs = function(*replaced(arguments[: len(dtypes)], wanted, some))
-                return [outputs[i] for i in given]
+                return [outputs[i] for i in given], list(outputs[:values])
 
-            outputs, transposed = jax.vjp(chosen, *(arguments[i] for i in wanted))
-            return transposed([ct.astype(y.dtype) for ct, y in zip(arguments[len(dtypes) :], outputs, strict=True)])
+            outputs, transposed, again = jax.vjp(chosen, *(arguments[i] for i in wanted), has_aux=True)
+            seeds = [ct.astype(y.dtype) for ct, y in zip(arguments[len(dtypes) :], outputs, strict=True)]
+            return transposed(seeds), again
 
-        inputs, gradients = graph.trace(pull, scalar.avals([*dtypes, *given.values()]))
+        inputs, (gradients, again) = graph.trace(pull, scalar.avals([*dtypes, *given.values()]))
         cotangents = dict(zip(given, inputs[len(dtypes) :], strict=True))
         live = graph.descendants(cotangents.values(), graph.ancestors(gradients))
-        return cls(
-            inputs[: len(dtypes)], cotangents, {i: x for i, x in zip(wanted, gradients, strict=True) if x in live}
-        )
+        by_input = {i: x for i, x in zip(wanted, gradients, strict=True) if x in live}
+        return cls(inputs[: len(dtypes)], cotangents, by_input, again)
 
     def reads(self, saved: Collection[Node]) -> set[Node]:
         """The values that it looks at, when `saved` need not be computed."""
-        return set(graph.ancestors(self.gradients.values(), saved))
+        return set(graph.ancestors(self._ends, saved))
 
     def funnel(self, index: int, sums: int) -> list[Node]:
         """The run of cheap steps that are the only use of input `index`, one of the first `sums`.
@@ -55,7 +61,11 @@ class Derivative:
         Its end is the value to save: the pre-activation of a GELU, or the mask of a ReLU. It is
         empty if the input is never read.
         """
-        return _funnel(self.inputs[index], self.gradients.values(), [*self.inputs[:sums], *self.cotangents.values()])
+        return _funnel(self.inputs[index], self._ends, [*self.inputs[:sums], *self.cotangents.values()])
+
+    @property
+    def _ends(self) -> list[Node]:
+        return [*self.gradients.values(), *self.values]
 
 
 def funnel(function: scalar.Function, dtypes: Sequence[np.dtype], index: int, sums: int) -> tuple[int, bool]:

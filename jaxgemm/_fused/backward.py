@@ -11,9 +11,11 @@ import numpy as np
 from jax import lax
 
 from jaxgemm._core.epilogue import Reduction
+from jaxgemm._core.gathered import Gathered
 from jaxgemm._epilogue import scalar
 from jaxgemm._epilogue.derivative import Derivative
 from jaxgemm._epilogue.graph import Node
+from jaxgemm._fused import gathered
 from jaxgemm._fused.forward import Forward, Residuals
 from jaxgemm._fused.primitive import fused
 from jaxgemm._fused.stage import Arrays, Result, Stage
@@ -29,13 +31,18 @@ class Pending(NamedTuple):
 
     spec: Spec
     options: Options
-    arrays: Sequence[jax.Array]
+    arrays: Sequence[Any]  # A factor may be `Gathered`, and an lhs that was not saved is None.
 
     @property
     def dtype(self) -> np.dtype:
         return sum_dtype(self.arrays[0].dtype, self.arrays[1].dtype)
 
+    def with_lhs(self, rebuilt: jax.Array | None) -> "Pending":
+        return self._replace(arrays=[rebuilt, *self.arrays[1:]]) if self.arrays[0] is None else self
+
     def force(self) -> jax.Array:
+        if any(isinstance(x, Gathered) for x in self.arrays):
+            return self.then(lambda x: [x], [], [Result(self.spec.out, self.options.out_dtype)])[0]
         return product(self.spec, self.options, *self.arrays)
 
     def then(self, function: scalar.Function, operands: Sequence[Any], results: Sequence[Result], **fields: Any) -> Any:
@@ -44,10 +51,10 @@ class Pending(NamedTuple):
             self.spec, dataclasses.replace(self.options, out_dtype=self.dtype), in_place="temporary", **fields
         )
         stage = bare.computing(function, [(labels, x.dtype) for x, labels in operands], results)
-        return fused([stage], *self.arrays[:2], *(x for x, _ in operands), *self.arrays[2:])
+        return gathered.run(stage, *self.arrays[:2], *(x for x, _ in operands), *self.arrays[2:])
 
 
-Gradient = jax.Array | Pending | None  # None is zero.
+Gradient = jax.Array | Gathered | Pending | None  # None is zero.
 
 
 class _Source(NamedTuple):
@@ -58,16 +65,19 @@ class _Source(NamedTuple):
     nodes: Sequence[Node | None]
 
 
-def pull(forward: Forward, residuals: Residuals, cotangents: Sequence[Gradient]) -> list[Gradient]:
-    """The gradient of each of a stage's arrays. Only a lone cotangent may be pending."""
+def pull(forward: Forward, residuals: Residuals, cotangents: Sequence[Gradient]) -> tuple[list[Gradient], Any]:
+    """The gradient of each of a stage's arrays, and its result if it rebuilds that.
+
+    Only a lone cotangent may be pending.
+    """
     arrays, products = residuals.arrays, forward.stage.products
     cotangents = [None if ct is None else _per_element(forward, arrays, i, ct) for i, ct in enumerate(cotangents)]
-    gradients = _through_epilogue(forward, residuals, cotangents)
+    *gradients, rebuilt = _through_epilogue(forward, residuals, cotangents)
     for i, gradient in enumerate(gradients):
         if gradient is not None and _is_per_group(forward.stage, i):
             gradients[i] = _sum_groups(forward, arrays, i, gradient)
     factors = _through_products(forward, arrays, gradients[:products]) if products else []
-    return [*factors, *gradients[products:], *[None] * len(arrays.bounds)]
+    return [*factors, *gradients[products:], *[None] * len(arrays.bounds)], rebuilt
 
 
 def _per_element(forward: Forward, arrays: Arrays, index: int, cotangent: Any) -> Gradient:
@@ -106,11 +116,11 @@ def _elementwise(
 ) -> list[jax.Array]:
     """Like `Pending.then`, but with no product, over the same axes and groups as `stage`."""
     alone = stage.without_products.computing(function, [(labels, x.dtype) for x, labels in operands], results)
-    return fused([alone], *(x for x, _ in operands), *arrays.bounds)
+    return gathered.run(alone, *(x for x, _ in operands), *arrays.bounds)
 
 
 def _through_epilogue(forward: Forward, residuals: Residuals, cotangents: Sequence[Any]) -> list[Any]:
-    """The gradient of each product and each operand."""
+    """The gradient of each product and each operand, and last the rebuilt result."""
     stage, d = forward.stage, forward.derivative([None if ct is None else ct.dtype for ct in cotangents])
     seeds = stage.by_result(list(map(d.cotangents.get, range(len(stage.program.outputs)))))
     sources = [
@@ -129,7 +139,11 @@ def _through_epilogue(forward: Forward, residuals: Residuals, cotangents: Sequen
         if (i < stage.products or _is_per_group(stage, i)) and not isinstance(x, Pending)
         if (labels, x.dtype, nodes) == (result.labels, result.dtype, ends[i])
     }
-    if results := {i: result for i, result in results.items() if i not in gradients}:
+    results = {i: result for i, result in results.items() if i not in gradients}
+    if d.values and cotangents[0] is not None:
+        results[len(ends)] = stage.results[0]
+    ends.append(list(map(_uncast, d.values)))
+    if results:
         sources += _read_residuals(forward, residuals, d)
         function = functools.partial(_evaluate, [node for i in results for node in ends[i]], [x.nodes for x in sources])
         operands, wanted = [(x.array, x.labels) for x in sources], list(results.values())
@@ -138,7 +152,7 @@ def _through_epilogue(forward: Forward, residuals: Residuals, cotangents: Sequen
         else:
             outputs = _elementwise(stage, residuals.arrays, function, operands, wanted)
         gradients.update(zip(results, outputs, strict=True))
-    return list(map(gradients.get, range(len(stage.inputs))))
+    return list(map(gradients.get, range(len(ends))))
 
 
 def _read_residuals(forward: Forward, residuals: Residuals, d: Derivative) -> list[_Source]:
@@ -190,12 +204,17 @@ def _sum_groups(forward: Forward, arrays: Arrays, index: int, by_row: jax.Array)
     backend: Backend | None = "xla" if stage.options.backend == "xla" else None
     dtype = forward.avals.operands[index - stage.products].dtype
     options = Options(dtype, lax.Precision.HIGHEST, backend, None, stage.options.interpret)
-    return product(spec, options, ones, by_row, *arrays.bounds)
+    return product(_without_gate(spec), options, ones, by_row, *arrays.bounds)
+
+
+def _without_gate(spec: Spec) -> Spec:
+    """To a backward product it is any other axis."""
+    return spec.renamed({GATE: spec.unused_label})
 
 
 def _through_products(forward: Forward, arrays: Arrays, cotangents: Sequence[Any]) -> list[Gradient]:
     stage = forward.stage
-    spec = stage.spec.renamed({GATE: stage.spec.unused_label})  # To these products it is any other axis.
+    spec = _without_gate(stage.spec)
 
     def term(index: int, which: int) -> Pending | None:
         """For operand `index` of product `which`."""

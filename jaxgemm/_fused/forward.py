@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxgemm._epilogue import derivative, scalar
 from jaxgemm._epilogue.derivative import Derivative
 from jaxgemm._epilogue.graph import Node
-from jaxgemm._fused.primitive import fused
+from jaxgemm._fused import gathered
 from jaxgemm._fused.stage import Arrays, Result, Stage
 from jaxgemm._product.spec import GATE
 
@@ -37,6 +37,8 @@ class Forward:
     stage: Stage
     avals: Arrays
     wanted: Arrays
+    rebuilds: bool  # The backward pass computes the result again, for the next stage.
+    saves_lhs: bool  # Otherwise the stage before rebuilds it.
 
     def run(self, arrays: Arrays) -> tuple[list[jax.Array], Residuals]:
         stage, d = self.stage, self._full_derivative
@@ -46,10 +48,11 @@ class Forward:
             return [*stage.function(*xs), *scalar.evaluate(saved, dict(zip(d.inputs, xs, strict=True)))]
 
         results = (*stage.results, *(x.result for x in self.stand_ins))
-        outputs = fused([stage.computing(with_saved, stage.typed_operands, results) if saved else stage], *arrays.flat)
+        saving = stage.computing(with_saved, stage.typed_operands, results) if saved else stage
+        outputs = gathered.run(saving, *arrays.flat)
 
         read = d.reads(saved)
-        lhs, rhs = any(self.wanted.factors[:1]), any(self.wanted.factors[1:])
+        lhs, rhs = any(self.wanted.factors[:1]), any(self.wanted.factors[1:]) and self.saves_lhs
         factors = [lhs if i else rhs for i in range(len(arrays.factors))]  # Each is needed for the other's gradient.
         operands = [not read.isdisjoint(nodes) for nodes in stage.by_input(d.inputs)[stage.products :]]
         needed = Arrays(factors, operands, [True] * len(arrays.bounds))
@@ -65,7 +68,8 @@ class Forward:
         inputs = zip(stage.by_input(range(len(program.inputs))), flags, strict=True)
         outputs = zip(stage.by_result(range(len(program.outputs))), cotangent_dtypes, strict=True)
         given = {i: dtype for own, dtype in outputs if dtype is not None for i in own}
-        return Derivative.of(stage.function, program.inputs, [i for own, flag in inputs if flag for i in own], given)
+        wanted = [i for own, flag in inputs if flag for i in own]
+        return Derivative.of(stage.function, program.inputs, wanted, given, int(self.rebuilds))
 
     @functools.cached_property
     def narrow(self) -> np.dtype:

@@ -11,53 +11,55 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 from jax.tree_util import Partial
 
-from jaxgemm._core.sequences import replaced
+from jaxgemm._core.gathered import type_of
 from jaxgemm._fused import backward
 from jaxgemm._fused.forward import Forward, is_inexact
 from jaxgemm._fused.primitive import fused_p
 from jaxgemm._fused.stage import Stage, chained
+from jaxgemm._product import composite
 from jaxgemm._product.options import standard_promotion
 from jaxgemm._product.sharding import reshard
 
-# Its operands are the residuals, then the tangents of the `varied` arrays. `avals` types the
-# tangent of each result, or is None where there is none.
-linear_p = Primitive("jaxgemm_linear")
-linear_p.multiple_results = True
 
+def linearize(
+    stages: Sequence[Stage], arrays: Sequence[Any], wanted: Sequence[bool], *, rebuilds: bool = False
+) -> tuple[Any, Partial]:
+    """Runs a chain. Also returns a pytree of residuals, which maps cotangents to the arrays' gradients.
 
-def _linearize(stages: Sequence[Stage], arrays: Sequence[jax.Array], wanted: Sequence[bool]) -> tuple[Any, Partial]:
-    """Runs a chain. Also returns a pytree of residuals, which maps cotangents to the arrays' gradients."""
+    If it `rebuilds`, a stage's result is not saved for the next where its backward pass can compute that again.
+    """
     results: list[Any] = []
-    pulls, is_varied = [], list[bool]()
-    for (stage, own), (_, flags) in zip(chained(stages, arrays), chained(stages, wanted), strict=True):
-        own, flags = [checkpoint_name(x, stage.residual_name) for x in results] + own, is_varied + flags
-        forward = Forward(stage, stage.arrays(list(map(jax.typeof, own))), stage.arrays(flags))
+    flags = [own for _, own in chained(stages, wanted)]
+    pulls, is_varied, is_rebuilt = [], list[bool](), False
+    for i, (stage, own) in enumerate(chained(stages, arrays)):
+        own = [x if is_rebuilt else checkpoint_name(x, stage.residual_name) for x in results] + own
+        is_read = any(any(later[: stages[i + 1].products]) for later in flags[i + 1 : i + 2])
+        varied, saves_lhs = is_varied + flags[i], not is_rebuilt
+        is_varied = [any(varied) and is_inexact(stage.results[0].dtype)]
+        is_rebuilt = rebuilds and is_read and is_varied[0]
+        forward = Forward(stage, stage.arrays(list(map(type_of, own))), stage.arrays(varied), is_rebuilt, saves_lhs)
         results, residuals = forward.run(stage.arrays(own))
         pulls.append(Partial(functools.partial(backward.pull, forward), residuals))
-        is_varied = [any(flags) and is_inexact(results[0].dtype)]
     return results, Partial(_pull_chain, pulls)
 
 
-def _pull_chain(pulls: Sequence[Callable[..., list[Any]]], cotangents: Sequence[Any]) -> list[jax.Array | None]:
+def _pull_chain(pulls: Sequence[Callable[..., Any]], cotangents: Sequence[Any]) -> list[jax.Array | None]:
     gradients: list[Any] = []
     for pull in reversed(pulls):
-        first, *rest = pull(cotangents)
-        cotangents, gradients = [first], rest + gradients
+        (first, *rest), rebuilt = pull(cotangents)
+        later = [x.with_lhs(rebuilt) if isinstance(x, backward.Pending) else x for x in gradients]
+        cotangents, gradients = [first], rest + later
     return [x.force() if isinstance(x, backward.Pending) else x for x in (*cotangents, *gradients)]
 
 
-def _varied(tangents: Sequence[Any]) -> list[bool]:
-    return [type(t) is not ad.Zero and jax.typeof(t).dtype != jax.dtypes.float0 for t in tangents]
-
-
-def _fused_jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, stages: Sequence[Stage]) -> Any:
-    varied = _varied(tangents)
+def jvp(run: Callable[..., Any], arrays: Sequence[Any], tangents: Sequence[Any], *, stages: Sequence[Stage]) -> Any:
+    """The rule of a primitive, given a function like `linearize`."""
+    varied = composite.varied(tangents)
     with standard_promotion():
-        results, pull = _linearize(stages, list(map(jnp.asarray, arrays)), varied)
+        results, pull = run(stages, list(map(jnp.asarray, arrays)), varied)
     residuals, tree = jax.tree.flatten(pull)
     avals = [jax.typeof(x).to_tangent_aval() for x in results]
     live = tuple(aval if any(varied) and aval.dtype != jax.dtypes.float0 else None for aval in avals)
@@ -93,27 +95,11 @@ def push(*operands: Any, **params: Any) -> list[jax.Array]:
     return list(transposed([None if x is None else t for x, t in zip(gradients, tangents, strict=True)])[0])
 
 
-def _jvp(operands: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    varied = [i for i, flag in enumerate(_varied(tangents)) if flag]
-
-    def of_varied(*some: Any) -> list[jax.Array]:
-        return push(*replaced(operands, varied, some), **params)
-
-    return jax.jvp(of_varied, [operands[i] for i in varied], [tangents[i] for i in varied])
-
-
-def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
-    if all(dim is None for dim in dims):
-        results = linear_p.bind(*operands, **params)
-        return results, [None] * len(results)
-    results = jax.vmap(functools.partial(push, **params), tuple(dims))(*operands)
-    return results, [0] * len(results)
-
-
-ad.primitive_jvps[fused_p] = _fused_jvp
+# Its operands are the residuals, then the tangents of the `varied` arrays. `avals` types the
+# tangent of each result, or is None where there is none.
+linear_p = composite.composite("jaxgemm_linear", push)
 linear_p.def_abstract_eval(lambda *_, avals, **params: [aval for aval in avals if aval])
 linear_p.def_impl(push)
-ad.primitive_jvps[linear_p] = _jvp
 ad.primitive_transposes[linear_p] = _transpose
-batching.fancy_primitive_batchers[linear_p] = _batch
 mlir.register_lowering(linear_p, mlir.lower_fun(push))
+ad.primitive_jvps[fused_p] = functools.partial(jvp, linearize)

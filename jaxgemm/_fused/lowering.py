@@ -1,21 +1,24 @@
 """Runs one device's part of a stage: in the kernel, or as bare products and a pass by XLA."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
 from jaxgemm._fused import odd, planning, whole
 from jaxgemm._fused.stage import Arrays, Stage
 from jaxgemm._planning.planner import Plan
-from jaxgemm._product import lowering
+from jaxgemm._product import lowering, rows
 from jaxgemm._product.lowering import Target
 
 
-def run(stage: Stage, spare: frozenset[int], target: Target, *arrays: jax.Array) -> list[jax.Array]:
-    """`spare` lists the operands that a result may overwrite."""
+def run(stage: Stage, spare: frozenset[int], target: Target, *arrays: Any) -> list[jax.Array]:
+    """`spare` lists the operands that a result may overwrite. A factor may be `Gathered`."""
     stage, places = planning.distinct(stage)
     choose = planning.plan if stage.products else planning.plan_alone
     plan = None if lowering.is_symbolic(arrays) else choose(stage, target, arrays, spare)
+    if not (plan and plan.problem.gathered):
+        arrays = tuple(map(rows.copied, arrays))
     if plan and plan.problem.epilogue:
         results = _in_kernel(stage, plan, target, arrays)
     elif stage.products:

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxgemm._backends.hopper.geometry import BF16
 from jaxgemm._core.epilogue import Epilogue, Packing, Port
+from jaxgemm._core.gathered import Gathered
 from jaxgemm._fused.stage import Stage
 from jaxgemm._planning import planner
 from jaxgemm._planning.planner import Plan
@@ -25,6 +26,14 @@ def plans(stage: Stage, target: Target, avals: Sequence[Any]) -> list[Plan]:
 
 
 def plan(stage: Stage, target: Target, avals: Sequence[Any], spare: frozenset[int]) -> Plan:
+    found = _plan_for_arrays(stage, target, avals, spare)
+    factor = next((i for i, x in enumerate(avals) if isinstance(x, Gathered)), None)
+    if factor is None:
+        return found
+    return planner.plan_gather(found, layout_of(stage, avals).side(factor), target.planned_device(stage.options))
+
+
+def _plan_for_arrays(stage: Stage, target: Target, avals: Sequence[Any], spare: frozenset[int]) -> Plan:
     factors = stage.arrays(avals).product()
     bare = lowering.problem_of(stage.spec, bare_options(stage), factors)
     if is_bare(stage):

@@ -42,10 +42,14 @@ def _abstract_eval(*avals: Any, stages: Sequence[Stage]) -> list[Any]:
     return results
 
 
-def _one_by_one(stages: Sequence[Stage], *arrays: jax.Array) -> list[jax.Array]:
+def _alone(stage: Stage, *arrays: jax.Array) -> list[jax.Array]:
+    return fused([stage], *arrays)
+
+
+def one_by_one(stages: Sequence[Stage], *arrays: Any, run: Callable[..., list[jax.Array]] = _alone) -> list[jax.Array]:
     results: list[jax.Array] = []
     for stage, own in chained(stages, arrays):
-        results = fused([stage], *results, *own)
+        results = run(stage, *results, *own)
     return results
 
 
@@ -60,7 +64,7 @@ def _products_first(stage: Stage, *flat: jax.Array) -> list[jax.Array]:
 def in_parts(stages: Sequence[Stage], avals: Sequence[Any]) -> Callable[..., list[jax.Array]] | None:
     """The same computation in smaller pieces, unless it is one piece on each device."""
     if len(stages) > 1:
-        return functools.partial(_one_by_one, stages)
+        return functools.partial(one_by_one, stages)
     return functools.partial(_products_first, stages[0]) if stages[0].split(avals).summed else None
 
 
@@ -70,7 +74,7 @@ def _lower(platform: str, ctx: Any, *arrays: Any, stages: Sequence[Stage]) -> An
     parts = in_parts(stages, ctx.avals_in)
     if not (parts or split.mesh.explicit_axes):
         run = functools.partial(lowering.run, stage, donation.spare_operands(stage, ctx))
-        return product_lowering.lower(platform, ctx, arrays, stage.options, run)
+        return product_lowering.lower(platform, ctx, arrays, stage.options.backend, run)
 
     def local(*shards: jax.Array) -> list[jax.Array]:
         results = zip(stage.results, fused(stages, *shards), strict=True)
@@ -80,7 +84,7 @@ def _lower(platform: str, ctx: Any, *arrays: Any, stages: Sequence[Stage]) -> An
         labels = stage.labels.flat
         return split.on_shards(local, labels, [r.labels for r in stage.results])(*split.place(whole, labels))
 
-    with jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh() if split.mesh.empty else split.mesh):
+    with product_lowering.on_mesh(split.mesh):
         return mlir.lower_fun(parts or on_shards)(ctx, *arrays)
 
 
@@ -94,7 +98,7 @@ def _batch(axis: Any, arrays: Sequence[Any], dims: Sequence[int | None], *, stag
         mapped = stage.arrays([(None, 0)] * (i > 0) + own)
         if stage.products and all(dim is None for _, dim in (*mapped.factors, *mapped.bounds)):
             # The batch shares these products, so they are formed once, apart.
-            parts = functools.partial(_one_by_one, stages) if stages[1:] else functools.partial(_products_first, stage)
+            parts = functools.partial(one_by_one, stages) if stages[1:] else functools.partial(_products_first, stage)
             return jax.vmap(parts, tuple(dims))(*arrays), [0] * len(stages[-1].results)
         stage, own = _relabel(stage, mapped, axis.size, new)
         relabelled.append(stage)
@@ -132,17 +136,17 @@ def _relabel(stage: Stage, mapped: Arrays, size: int, new: int) -> tuple[Stage, 
     return stage, [*factors, *(x for x, _ in operands), *bounds]
 
 
-def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+def drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     """Lets JAX remove results that nothing reads, which XLA cannot do to a kernel."""
     equation = rest[-1]
     if all(used) or not any(used):
         return [any(used)] * len(equation.invars), equation if any(used) else None
     kept, (*earlier, last) = [i for i, is_used in enumerate(used) if is_used], equation.params["stages"]
-    params = {"stages": (*earlier, last.keeping(kept))}
+    params = equation.params | {"stages": (*earlier, last.keeping(kept))}
     return [True] * len(equation.invars), equation.replace(outvars=[equation.outvars[i] for i in kept], params=params)
 
 
 fused_p.def_abstract_eval(_abstract_eval)
 batching.fancy_primitive_batchers[fused_p] = _batch
-partial_eval.dce_rules[fused_p] = _drop_unused
+partial_eval.dce_rules[fused_p] = drop_unused
 product_lowering.register(fused_p, _lower, params=("stages",))

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, get_args
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgemm._backends.hopper.limits import MAX_EXTENT
 from jaxgemm._core.config import Config
 from jaxgemm._core.problem import Precision
 from jaxgemm._planning.planner import Backend
@@ -31,6 +33,16 @@ def as_array(name: str, x: Any) -> Any:
     if hasattr(x, "__jax_array__"):
         return x.__jax_array__()
     raise TypeError(f"{name} must be an array, got {type(x).__name__}")
+
+
+def as_integers(name: str, x: Any) -> Any:
+    x = as_array(name, x)
+    x = x if isinstance(x, jax.Array) else np.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got {x.dtype}")
+    if isinstance(x, np.ndarray) and x.dtype.itemsize == 8:  # JAX would wrap these to 32 bits.
+        return x.astype(np.float64).clip(-MAX_EXTENT, MAX_EXTENT).astype(np.int32)
+    return x
 
 
 def as_dtype(name: str, dtype: Any) -> np.dtype | None:

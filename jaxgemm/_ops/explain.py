@@ -10,9 +10,10 @@ from jax.interpreters import partial_eval
 
 from jaxgemm._core.device import Device, as_device
 from jaxgemm._fused import planning
-from jaxgemm._fused.linear import linear_p, push
+from jaxgemm._fused.gathered import arrays_of, gathered_p
 from jaxgemm._fused.primitive import fused_p, in_parts
 from jaxgemm._planning.planner import Plan
+from jaxgemm._product.composite import MEANINGS
 from jaxgemm._product.lowering import Target, problem_of
 from jaxgemm._product.primitive import product_p
 from jaxgemm._product.sharding import Split
@@ -44,9 +45,12 @@ def _plans(jaxpr: Any, device: Device) -> Iterator[Plan]:
     for equation in jaxpr.eqns:
         primitive, params, avals = equation.primitive, equation.params, [var.aval for var in equation.invars]
         parts = in_parts(params["stages"], avals) if primitive is fused_p else None
-        if parts or primitive is linear_p:
+        if primitive is gathered_p:
+            target = Target(device, _is_partitioned(avals[0].sharding.mesh))
+            yield from planning.plans(params["stages"][0], target, arrays_of(avals, params["factor"]))
+        elif parts or primitive in MEANINGS:
             with equation.ctx.manager:
-                inner = jax.make_jaxpr(parts or functools.partial(push, **params))(*avals).jaxpr
+                inner = jax.make_jaxpr(parts or functools.partial(MEANINGS[primitive], **params))(*avals).jaxpr
             yield from _plans(inner, device)
         elif primitive is product_p:
             spec, options = params["spec"], params["options"]
@@ -62,5 +66,9 @@ def _plans(jaxpr: Any, device: Device) -> Iterator[Plan]:
 def _on_device(split: Split, labels: Sequence[Labels], avals: Sequence[Any], device: Device) -> tuple[Target, Any]:
     """Where a product runs, and one device's arrays."""
     shapes = [split.sharding(own).shard_shape(aval.shape) for own, aval in zip(labels, avals, strict=True)]
-    target = Target(device, any(split.mesh.shape[name] > 1 for name in split.mesh.auto_axes))
+    target = Target(device, _is_partitioned(split.mesh))
     return target, [jax.ShapeDtypeStruct(shape, aval.dtype) for shape, aval in zip(shapes, avals, strict=True)]
+
+
+def _is_partitioned(mesh: Any) -> bool:
+    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)

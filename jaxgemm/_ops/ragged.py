@@ -139,24 +139,14 @@ def ragged_dot_general(
     return (_ragged_dot_general if asked else _cached_ragged_dot_general)(
         arguments.as_array("lhs", lhs),
         arguments.as_array("rhs", rhs),
-        _integers("group_sizes", group_sizes),
-        None if group_offset is None else _integers("group_offset", group_offset),
+        arguments.as_integers("group_sizes", group_sizes),
+        None if group_offset is None else arguments.as_integers("group_offset", group_offset),
         numbers,
         num_groups,
         out_sharding,
         arguments.static_options(precision, preferred_element_type, backend, config),
         asked,
     )
-
-
-def _integers(name: str, x: Any) -> Any:
-    x = arguments.as_array(name, x)
-    x = x if isinstance(x, jax.Array) else np.asarray(x)
-    if not jnp.issubdtype(x.dtype, jnp.integer):
-        raise TypeError(f"{name} must hold integers, got {x.dtype}")
-    if isinstance(x, np.ndarray) and x.dtype.itemsize == 8:  # JAX would wrap these to 32 bits.
-        return x.astype(np.float64).clip(-MAX_EXTENT, MAX_EXTENT).astype(np.int32)
-    return x
 
 
 def _ragged_dot_general(

@@ -116,6 +116,11 @@ def repays_copies(problem: Problem, config: Config, device: Device) -> bool:
     return hopper_microseconds(problem, config, device) < unaligned_xla_microseconds(problem) + second_pass
 
 
+def gather_microseconds(problem: Problem) -> float:
+    """Of copying the rows that the kernel would gather."""
+    return RATES.extra_kernel + 2 * RATES.memory * _megabytes(problem)[problem.gathered == "rhs"]
+
+
 def _copy_microseconds(p: Problem) -> float:
     transposed = is_tf32(p) and p.trans_lhs, is_tf32(p) and not p.trans_rhs
     copies = zip(_megabytes(p)[:2], _unaligned(p)[:2], transposed, strict=True)

@@ -11,7 +11,7 @@ from jaxgemm._backends.hopper.geometry import Geometry, is_tf32, operand_dtype
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
 from jaxgemm._core.epilogue import Program
-from jaxgemm._core.problem import Problem
+from jaxgemm._core.problem import Problem, Side
 from jaxgemm._planning import cost
 from jaxgemm._planning.candidates import alone, candidates
 
@@ -115,6 +115,31 @@ def plan_fused(
         return apart("its arrays do not fit in shared memory")
     best = _fastest(problem, device, _in_fixed_order(problem, device, fitting))
     return Plan(problem, "hopper", best, "model", "the kernel applies the epilogue")
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_gather(copying: Plan, side: Side, device: Device) -> Plan:
+    """Improves on the plan for a copy of gathered rows, where the kernel had better pick them itself."""
+    problem, config = dataclasses.replace(copying.problem, gathered=side), copying.config
+    if config is None or not limits.can_gather(problem):
+        return copying
+    if copying.origin == "caller":
+        return copying if limits.why_not_config(problem, config) else dataclasses.replace(copying, problem=problem)
+    # These must not depend on what an epilogue saves. Within them, every choice gives the same bits.
+    sums = problem.epilogue and any(port.reduction == "sum" for port in problem.epilogue.results)
+    configs = [
+        own
+        for own in candidates(problem, device)
+        if own.split_k == config.split_k
+        and not (sums and Geometry(problem, own).summing_order != Geometry(problem, config).summing_order)
+    ]
+    if not configs:
+        return copying
+    best = _fastest(problem, device, configs)
+    with_copy = cost.hopper_microseconds(copying.problem, config, device) + cost.gather_microseconds(problem)
+    if with_copy < cost.hopper_microseconds(problem, best, device):
+        return dataclasses.replace(copying, reason=f"{copying.reason}, and copying the gathered rows first is faster")
+    return dataclasses.replace(copying, problem=problem, config=best)
 
 
 def _in_fixed_order(problem: Problem, device: Device, configs: list[Config]) -> list[Config]:

@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from jaxgemm._core.epilogue import Port
-from jaxgemm._core.problem import Problem, Structure
+from jaxgemm._core.gathered import Gathered
+from jaxgemm._core.problem import Problem, Side, Structure
 from jaxgemm._product.options import Options
 from jaxgemm._product.spec import GATE, GROUP, ROW, Labels, Spec, within, without
 from jaxgemm._schedules.groups import group_bounds, group_of_rows
@@ -68,7 +69,12 @@ class Layout:
             shared_rhs=bool(self.batch) and not self._rhs[0],
             precision=options.precision,
             may_round=options.may_round,
+            skips_dead_rows=options.skips_dead_rows and self._structure == "ragged_m",
         )
+
+    def side(self, factor: int) -> Side:
+        """What the problem calls a factor of the spec that was given."""
+        return self._ordered(["lhs", "rhs"])[factor]
 
     def fold(self, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
         """Lays out lhs, rhs and, if ragged, the bounds, as `Problem` describes."""
@@ -174,7 +180,9 @@ class Layout:
         flat = [(without(labels, ones), without(sum(folding, ()), ones)) for labels, folding in arrays]
         return sum(self._size(folded) for labels, folded in flat if labels != folded)
 
-    def _fold(self, x: jax.Array, labels: Labels, folding: Folding) -> jax.Array:
+    def _fold(self, x: Any, labels: Labels, folding: Folding) -> Any:
+        if isinstance(x, Gathered):  # It is a matrix with its rows first, as every folding has them.
+            return dataclasses.replace(x, source=x.source[None])
         target = sum(folding, ())
         x = spread(x, labels, target, [self.sizes[label] for label in target])
         return x.reshape([self._size(merged) for merged in folding])

@@ -13,6 +13,7 @@ from jaxgemm._backends import xla
 from jaxgemm._core.device import CPU, H100, Device, as_device
 from jaxgemm._core.problem import Problem
 from jaxgemm._planning import planner
+from jaxgemm._planning.planner import Backend
 from jaxgemm._product.layout import Layout
 from jaxgemm._product.options import Options, standard_promotion
 from jaxgemm._product.spec import Spec
@@ -66,7 +67,9 @@ def register(primitive: Any, rule: Callable[..., Any], params: Sequence[str]) ->
         mlir.register_lowering(primitive, functools.partial(rule, platform), platform=platform)
 
 
-def lower(platform: str, ctx: Any, operands: Sequence[Any], options: Options, compute: Callable[..., Any]) -> Any:
+def lower(
+    platform: str, ctx: Any, operands: Sequence[Any], backend: Backend | None, compute: Callable[..., Any]
+) -> Any:
     """Lowers `compute(target, *operands)`, which sees one device's arrays, with no mesh and no varying axes."""
     context, avals = ctx.module_context.axis_context, ctx.avals_in
     if hasattr(context, "mesh"):
@@ -77,7 +80,7 @@ def lower(platform: str, ctx: Any, operands: Sequence[Any], options: Options, co
     meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)]
     known = (mesh.abstract_device for mesh in meshes if mesh.abstract_device is not None)
     abstract = next((device for device in known if device.device_kind != "cpu"), None)
-    target = Target(_device(platform, abstract, options), partitioned)
+    target = Target(_device(platform, abstract, backend), partitioned)
 
     def bare(avals: Sequence[Any]) -> list[Any]:
         return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
@@ -87,7 +90,12 @@ def lower(platform: str, ctx: Any, operands: Sequence[Any], options: Options, co
         return mlir.lower_fun(lambda *arrays: jax.tree.leaves(compute(target, *arrays)))(ctx, *operands)
 
 
-def _device(platform: str, abstract: Any, options: Options) -> Device:
+def on_mesh(mesh: Any) -> Any:
+    """The context for lowering a function of arrays whose types have `mesh`."""
+    return jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh() if mesh.empty else mesh)
+
+
+def _device(platform: str, abstract: Any, backend: Backend | None) -> Device:
     if platform != "cuda":
         return CPU if platform == "cpu" else Device("a device that is neither a CPU nor an NVIDIA GPU")
     if abstract is not None:
@@ -95,7 +103,7 @@ def _device(platform: str, abstract: Any, options: Options) -> Device:
     try:
         return as_device(jax.local_devices(backend="cuda")[0])
     except RuntimeError:  # Compiling ahead of time, on a host with no GPU.
-        return H100 if options.backend == "hopper" else Device("an unnamed NVIDIA GPU")
+        return H100 if backend == "hopper" else Device("an unnamed NVIDIA GPU")
 
 
 def run(

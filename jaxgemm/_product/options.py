@@ -23,7 +23,8 @@ class Options:
     backend: Backend | None
     config: Config | None
     interpret: bool
-    may_round: bool = False  # See `Problem`.
+    may_round: bool = False  # See `Problem`, as for the next.
+    skips_dead_rows: bool = False
 
 
 @contextlib.contextmanager

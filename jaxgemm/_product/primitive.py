@@ -91,7 +91,7 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, sp
 def _lower(platform: str, ctx: Any, *operands: Any, spec: Spec, options: Options) -> Any:
     split = Split.of(spec.operands, ctx.avals_in, spec.out)
     if not split.mesh.explicit_axes:
-        return lowering.lower(platform, ctx, operands, options, functools.partial(lowering.run, spec, options))
+        return lowering.lower(platform, ctx, operands, options.backend, functools.partial(lowering.run, spec, options))
 
     def local(*shards: jax.Array) -> list[jax.Array]:
         return [lax.psum(product_p.bind(*shards, spec=spec, options=options), split.summed)]

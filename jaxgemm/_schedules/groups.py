@@ -20,8 +20,8 @@ def group_bounds(sizes: jax.Array, rows: int, groups: int, offset: jax.Array | i
     and a group that `sizes` does not list is empty.
     """
     listed = sizes.shape[-1]
-    sizes = _clip(sizes, 0, rows)
-    before = _clip(jnp.asarray(offset), -groups, listed) + jnp.arange(groups + 1, dtype=jnp.int32)
+    sizes = clip_to_int32(sizes, 0, rows)
+    before = clip_to_int32(jnp.asarray(offset), -groups, listed) + jnp.arange(groups + 1, dtype=jnp.int32)
 
     if sizes.size * groups <= _MAX_PAIRS and listed * rows < 2**31:
         sums = _sum_where(jnp.arange(listed) < before[:, None], sizes[..., None, :])
@@ -36,7 +36,7 @@ def _sum_where(mask: jax.Array, values: jax.Array) -> jax.Array:
     return jnp.sum(jnp.where(mask, values.astype(jnp.uint32), 0), axis=-1, dtype=jnp.uint32).astype(jnp.int32)
 
 
-def _clip(x: jax.Array, low: int, high: int) -> jax.Array:
+def clip_to_int32(x: jax.Array, low: int, high: int) -> jax.Array:
     """Clips integers of any width and sign to an int32 range."""
     limits = jnp.iinfo(x.dtype)
     return jnp.clip(x, max(low, limits.min), np.asarray(min(high, limits.max), x.dtype)).astype(jnp.int32)

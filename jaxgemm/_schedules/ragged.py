@@ -44,15 +44,22 @@ class RaggedM(_Tabulated):
     """Each row tile lies in one segment: a group, or the dead rows before or after all groups.
 
     With `row_step`, a segment's tiles are about equally high, and no higher than needed. Dead rows
-    get tiles with no K, which come last.
+    get tiles with no K, which come last. The blocks of a cluster along M halve a tile's rows.
     """
 
     masks_rows = True
 
     @property
     def row_tiles(self) -> int:
-        p, block_m = self.problem, self.config.block_m
+        p, block_m = self.problem, self.config.block_m * self.config.cluster_m
         return p.batch * min(p.m, (p.m + (p.groups + 2) * (block_m - 1)) // block_m)
+
+    def share(self, tile: Tile, rank_m: Int, rank_n: Int) -> Tile:
+        tile, blocks, step = super().share(tile, 0, rank_n), self.config.cluster_m, self.config.heights[0]
+        if blocks == 1:
+            return tile
+        each = cdiv(tile.rows, blocks * step) * step
+        return tile._replace(row=tile.row + rank_m * each, rows=jnp.minimum(tile.rows - rank_m * each, each))
 
     def _tiles(self, bounds: jax.Array, index: jax.Array) -> tuple[Tile, Int]:
         p, config = self.problem, self.config
@@ -63,14 +70,14 @@ class RaggedM(_Tabulated):
         starts, ends = edges[:, :-1].ravel(), edges[:, 1:].ravel()
         position = rem(jnp.arange(starts.size, dtype=jnp.int32), per_batch)
         live = jnp.int32((position > 0) & (position <= p.groups))
-        counts = cdiv(ends - starts, config.block_m)
+        counts = cdiv(ends - starts, config.block_m * config.cluster_m) * (live if p.skips_dead_rows else 1)
         first, owners = number_tiles(counts, live, self.row_tiles)
 
         segment = take(owners, div(index, self.col_tiles))
         start, end, count = (take(x, segment) for x in (starts, ends, counts))
         tile_row, col = self._raster(index - take(first, segment) * self.col_tiles, count)
         # The segment's steps of rows are shared out evenly. Its first tiles take the odd ones.
-        step = config.heights[0]
+        step = config.heights[0] * config.cluster_m
         each, odd = (f(cdiv(end - start, step), jnp.maximum(count, 1)) for f in (div, rem))
         row = start + step * (tile_row * each + jnp.minimum(tile_row, odd))
         batch, height = div(segment, per_batch), step * (each + (tile_row < odd))

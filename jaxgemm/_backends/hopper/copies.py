@@ -22,7 +22,7 @@ def factors(p: Problem, lhs: jax.Array, rhs: Sequence[jax.Array], bounds: Sequen
     """
     lhs, *rhs = (x.reshape(-1, *x.shape[-2:]).astype(operand_dtype(p)) for x in (lhs, *rhs))
     if p.epilogue and p.epilogue.gated and p.epilogue.packing != "interleaved":
-        if is_addressable(p.out_n, lhs.dtype) and not is_tf32(p):
+        if p.trans_rhs or (is_addressable(p.out_n, lhs.dtype) and not is_tf32(p)):
             rhs = [rhs[0], rhs[-1]]
         else:
             rhs = [_alternated(rhs if len(rhs) == 2 else jnp.split(rhs[0], 2, axis=2))]
@@ -31,11 +31,7 @@ def factors(p: Problem, lhs: jax.Array, rhs: Sequence[jax.Array], bounds: Sequen
             p, lhs, rhs, bounds = _with_whole_steps(p, lhs, rhs, bounds)
         lhs, rhs = _transposed(lhs) if p.trans_lhs else lhs, rhs if p.trans_rhs else list(map(_transposed, rhs))
         p = dataclasses.replace(p, trans_lhs=False, trans_rhs=True)
-    # Mosaic drops an axis of length 1 from a one-row copy, and so would read that row for the
-    # pieces of a partial step that lie past the end.
-    more_rows = int(p.structure == "ragged_k" and p.k == 1)
-    lhs, *rhs = (with_aligned_rows(jnp.pad(x, ((0, 0), (0, more_rows), (0, 0)))) for x in (lhs, *rhs))
-    return p, lhs, rhs, bounds
+    return p, with_aligned_rows(lhs), list(map(with_aligned_rows, rhs)), bounds
 
 
 def with_aligned_rows(x: jax.Array) -> jax.Array:

@@ -18,6 +18,7 @@ from jaxgemm._core.problem import Problem
 SLAB = 64  # Rows of one wgmma instruction.
 PANEL_BYTES = 128  # Width of the swizzle, and so of every TMA copy.
 TMA_ALIGNMENT = 16  # TMA needs every row of an array to start on a multiple of these bytes.
+GATHERED_ROWS = 16  # Of a panel, which a warpgroup copies with one instruction.
 CONSUMERS = 2
 MAX_STAGES = 16  # An array of barriers holds 32, and ping-pong takes two per stage.
 EXCHANGE_LENGTH = 512  # Values that a consumer's warps can hand each other at once.

@@ -80,9 +80,7 @@ class Vector(Scalar):
         indices = plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=layout) + (
             first.row if self.port.has_m else first.col
         )
-        if self.interpreted:
-            return self.array[matrix].at[indices].get(mode="clip")
-        return mosaic.gather(self.array.at[matrix], indices, layout)
+        return mosaic.gather(self.array.at[matrix], indices, layout, interpreted=self.interpreted)
 
 
 class StagedVector(Vector):

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +17,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxgemm._backends.hopper import threads
 from jaxgemm._backends.hopper.chunks import Part, traced
 from jaxgemm._backends.hopper.epilogue import Finisher
 from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, block_k
-from jaxgemm._backends.hopper.mosaic import Ref, when
+from jaxgemm._backends.hopper.mosaic import Ref, either, when
 from jaxgemm._backends.hopper.operand import Operand
 from jaxgemm._backends.hopper.queue import RoundRobin
 from jaxgemm._core.integers import Int, cdiv, div, rem
@@ -39,32 +41,23 @@ class Block:
     finisher: Finisher
     empty: Ref  # A stage has been read, by every block that its loads go to.
     full: Ref  # A stage has landed. Phases are tracked per waiter, so ping-pong has a set each.
-    partial: Ref = None  # The same for a partial step, which takes more copies.
 
     def produce(self) -> None:
         plgpu.set_max_registers(self.geometry.producer_registers, action="decrease")
         stages = self.geometry.config.stages
 
         def load_tile(turn: Int, tile: Tile, first_step: Int) -> None:
-            steps = self._steps(tile)
+            steps, load = self._steps(tile), self._loader(tile)
 
             def load_step(i: Int) -> None:
-                slot, k = rem(first_step + i, stages), tile.k_start + i * block_k(self.geometry.problem)
-                when(first_step + i >= stages)(lambda: plgpu.barrier_wait(self.empty.at[slot]))
-
-                def whole(barrier: Ref) -> None:
-                    _by_height(
-                        tile,
-                        self.geometry.load_heights,
-                        functools.partial(self.lhs.load, slot, barrier, tile.lhs, tile.row, k),
-                    )
-                    self.rhs.load(slot, barrier, tile.rhs, tile.col, k, self.geometry.config.block_n)
-
-                def partial(barrier: Ref) -> None:
-                    self.lhs.load_partial(slot, barrier, tile.lhs, tile.row, k, tile.k_size - i * BLOCK_K)
-                    self.rhs.load_partial(slot, barrier, tile.rhs, tile.col, k, tile.k_size - i * BLOCK_K)
-
-                self._with_barrier(turn, tile, i, slot, whole, partial)
+                slot = rem(first_step + i, stages)
+                is_reused = first_step + i >= stages
+                load(
+                    i,
+                    slot,
+                    self._full(turn, slot),
+                    lambda: when(is_reused)(lambda: plgpu.barrier_wait(self.empty.at[slot])),
+                )
 
             @pl.loop(0, jnp.maximum(steps, 1))
             def _(i: Int) -> None:
@@ -75,6 +68,32 @@ class Block:
         self.queue.close(turns)
         # A block must outlive the arrivals that the rest of its cluster sends it.
         pl.loop(0, jnp.minimum(steps, stages))(lambda slot: plgpu.barrier_wait(self.empty.at[slot]))
+
+    def _loader(self, tile: Tile) -> Callable[[Int, Int, Ref, Callable[[], None]], None]:
+        """Returns `load(i, slot, barrier, wait)`, which loads step `i` once `wait` has freed its slot."""
+        g, lhs, rhs = self.geometry, self.lhs, self.rhs
+        rows_of_m = lhs.rows(tile.row, tile.rows) if lhs.k_minor and lhs.tokens is not None else None
+
+        def load(i: Int, slot: Int, barrier: Ref, wait: Callable[[], None]) -> None:
+            k, left = tile.k_start + i * block_k(g.problem), tile.k_size - i * BLOCK_K
+            # Looked up ahead of the wait, which hides their latency.
+            picked = [x.rows(k, left) if x.tokens is not None and not x.k_minor else rows_of_m for x in (lhs, rhs)]
+            wait()
+
+            def start(x: Operand, rows: jax.Array, matrix: Int, corner: Int, heights: Sequence[int]) -> None:
+                if x.tokens is not None:
+                    x.load_rows(slot, barrier, matrix, rows, k if x.k_minor else corner)
+                    return
+                either(
+                    self._is_partial(tile, i),
+                    lambda: x.load_rows(slot, barrier, matrix, x.rows(k, left), corner),
+                    lambda: _by_height(tile, heights, functools.partial(x.load, slot, barrier, matrix, corner, k)),
+                )
+
+            start(rhs, picked[1], tile.rhs, tile.col, [g.config.block_n])
+            start(lhs, picked[0], tile.lhs, tile.row, g.load_heights)
+
+        return load
 
     def consume(self, consumer: Int) -> None:
         plgpu.set_max_registers(self.geometry.consumer_registers, action="increase")
@@ -110,7 +129,9 @@ class Block:
         @pl.loop(0, self._steps(tile))
         def _(i: Int) -> None:
             slot = rem(first_step + i, g.config.stages)
-            self._with_barrier(turn, tile, i, slot, plgpu.barrier_wait, plgpu.barrier_wait)
+            plgpu.barrier_wait(self._full(turn, slot))
+            if not self.lhs.stages.interpreted:
+                when(bool(g.problem.gathered) or self._is_partial(tile, i))(threads.show_copies_to_tensor_cores)
             plgpu.wgmma(
                 acc if width == g.b_extent else acc.at[:, :width],
                 a.view(slot, a_start, g.acc_shape[0], k_last=True),
@@ -143,18 +164,13 @@ class Block:
             plgpu.commit_smem()
         plgpu.barrier_arrive(self.empty.at[slot])
 
-    def _with_barrier(
-        self, turn: Int, tile: Tile, i: Int, slot: Int, whole: Callable[[Ref], None], partial: Callable[[Ref], None]
-    ) -> None:
-        """Calls `whole` or `partial`, whichever step `i` is, with the barrier that it lands on."""
+    def _full(self, turn: Int, slot: Int) -> Ref:
         config = self.geometry.config
-        index = slot + rem(turn, CONSUMERS) * config.stages if config.pingpong else slot
-        if self.schedule.masks_k:
-            is_whole = (i + 1) * BLOCK_K <= tile.k_size
-            when(is_whole)(lambda: whole(self.full.at[index]))
-            when(~is_whole)(lambda: partial(self.partial.at[index]))
-        else:
-            whole(self.full.at[index])
+        return self.full.at[slot + rem(turn, CONSUMERS) * config.stages if config.pingpong else slot]
+
+    def _is_partial(self, tile: Tile, i: Int) -> Any:
+        """Whether step `i` ends short, and not at the end of the array, so that TMA cannot load it."""
+        return (i + 1) * BLOCK_K > tile.k_size if self.schedule.masks_k else False
 
     def _for_each_tile(
         self, visit: Callable[[Int, Tile, Int], None], next_index: Callable[[Int], Int]
@@ -166,7 +182,7 @@ class Block:
         def take_turn(state: tuple[Int, Int, Int]) -> tuple[Int, Int, Int]:
             index, turn, first_step = state
             tile = traced(self.schedule.tile(self.table, index))
-            tile = tile._replace(row=tile.row + rank_m * config.block_m, col=tile.col + rank_n * config.block_n)
+            tile = self.schedule.share(tile, rank_m, rank_n)
             visit(turn, tile, first_step)
             return next_index(turn), turn + 1, first_step + self._steps(tile)
 
@@ -179,4 +195,6 @@ def _by_height(tile: Tile, heights: Sequence[int], use: Callable[[int], None]) -
     if len(heights) == 1:
         use(heights[0])
     else:
-        lax.switch(div(tile.rows - 1, heights[0]), [functools.partial(use, height) for height in heights])
+        lax.switch(
+            div(jnp.maximum(tile.rows, 1) - 1, heights[0]), [functools.partial(use, height) for height in heights]
+        )

@@ -15,7 +15,7 @@ from jaxgemm._backends.hopper.epilogue import Finisher
 from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, operand_dtype
 from jaxgemm._backends.hopper.kernel import Block
 from jaxgemm._backends.hopper.mosaic import when
-from jaxgemm._backends.hopper.operand import PARTIAL_PIECES, Operand
+from jaxgemm._backends.hopper.operand import Operand
 from jaxgemm._backends.hopper.partials import Partials
 from jaxgemm._backends.hopper.queue import FirstCome, RoundRobin
 from jaxgemm._core.sequences import replaced
@@ -27,6 +27,7 @@ def launch(
     schedule: Schedule,
     lhs: jax.Array,
     rhs: Sequence[jax.Array],
+    tokens: jax.Array | None,
     operands: Sequence[jax.Array],
     table: jax.Array | None,
     *,
@@ -48,33 +49,32 @@ def launch(
     queue = RoundRobin(workers) if table is None else FirstCome(workers, clustered, interpreted)
     lhs_ring = operand(config.block_m, not problem.trans_lhs, config.cluster_n)
     rhs_ring = operand(config.block_n, problem.trans_rhs, config.cluster_m)
-    if geometry.epilogue.packing == "halves" and len(rhs) == 2:
-        rhs_ring = dataclasses.replace(rhs_ring, offset=problem.out_n)
+    if len(rhs) == 2:
+        rhs_ring = dataclasses.replace(rhs_ring, turns=2, offset=problem.out_n * bool(geometry.epilogue.packing))
     counts = table is not None and not interpreted  # Blocks draw their tiles from a counter in the table.
 
     def body(finisher: Finisher, read: Any, written: Any, scratch: Any) -> None:
-        (lhs, rhs, table), (lhs_scratch, rhs_scratch, queue_scratch, barriers) = read, scratch
+        (lhs, rhs, tokens, table), (lhs_scratch, rhs_scratch, queue_scratch, barriers) = read, scratch
         table = written if counts else table
         own_queue = queue.bind(None if table is None else table.at[COUNTER], queue_scratch)
-        rings = lhs_ring.bind([lhs], lhs_scratch), rhs_ring.bind(rhs, rhs_scratch)
+        lhs_tokens, rhs_tokens = (tokens if problem.gathered == side else None for side in ("lhs", "rhs"))
+        rings = lhs_ring.bind([lhs], lhs_tokens, lhs_scratch), rhs_ring.bind(rhs, rhs_tokens, rhs_scratch)
         block = Block(schedule, geometry, table, own_queue, *rings, finisher, *barriers)
         warpgroup = lax.axis_index("warpgroup")
         when(warpgroup == CONSUMERS)(block.produce)
         when(warpgroup < CONSUMERS)(lambda: block.consume(warpgroup))
 
-    def landed(pieces: int) -> Any:
-        copies = pieces * (lhs_ring.stages.count + rhs_ring.stages.count)
-        return plgpu.Barrier(num_arrivals=copies, num_barriers=config.stages * CONSUMERS // geometry.sharers)
-
     empty = functools.partial(plgpu.ClusterBarrier, collective_axes=("cluster",)) if clustered else plgpu.Barrier
-    barriers = [empty(num_arrivals=geometry.sharers, num_barriers=config.stages), landed(1)]
-    if schedule.masks_k:
-        barriers.append(landed(len(PARTIAL_PIECES)))
+    copies, waiters = lhs_ring.copies + rhs_ring.copies, CONSUMERS // geometry.sharers
+    barriers = [
+        empty(num_arrivals=geometry.sharers, num_barriers=config.stages),
+        plgpu.Barrier(num_arrivals=copies, num_barriers=config.stages * waiters),
+    ]
     return _call(
         schedule,
         body,
         operands,
-        read=(lhs, rhs, None if counts else table),
+        read=(lhs, rhs, tokens, None if counts else table),
         written=table if counts else None,
         scratch=[lhs_ring.stages.scratch_type(), rhs_ring.stages.scratch_type(), queue.scratch_types(), barriers],
         grid=(workers,),
@@ -138,9 +138,7 @@ def _call(
         scratch_types=[scratch, finisher.scratch_types()],
         grid_names=("worker",),
         thread_name="warpgroup",
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
-        ),
+        compiler_params=mosaic.COMPILER_PARAMS,
         interpret=interpret,
         **options,
     )

@@ -1,7 +1,9 @@
 """What the Hopper kernel cannot run, and why."""
 
 import math
+from collections.abc import Sequence
 
+import numpy as np
 from jax import lax
 
 from jaxgemm._backends.hopper import instructions
@@ -10,6 +12,7 @@ from jaxgemm._backends.hopper.geometry import (
     BF16,
     F16,
     F32,
+    GATHERED_ROWS,
     SLAB,
     Geometry,
     is_tf32,
@@ -46,6 +49,16 @@ def why_not_epilogue(problem: Problem) -> str | None:
     return "a float32 cotangent is rescaled" if needs_rescaling(problem) else instructions.why_not(problem.epilogue)
 
 
+def can_gather(problem: Problem) -> bool:
+    """Whether the kernel reads the ragged rows from an array that XLA need not first rearrange."""
+    return not (needs_rescaling(problem) or (is_tf32(problem) and problem.structure == "ragged_k"))
+
+
+def can_sort(choices: int, experts: int, weights: Sequence[np.dtype]) -> bool:
+    """Each block reads a count for every block and expert, so past these sizes XLA's sort is faster."""
+    return 0 < choices <= 2**22 and 0 < experts <= 2048 and set(weights) <= {BF16, F16, F32}
+
+
 def why_not_config(problem: Problem, config: Config) -> str | None:
     """Why `config` cannot run a problem that the kernel supports, or `None` if it can."""
     c, g = config, Geometry(problem, config)
@@ -68,8 +81,10 @@ def why_not_config(problem: Problem, config: Config) -> str | None:
     if not 2 <= c.stages <= g.max_stages:
         what = "tile and what its epilogue stores, residuals included" if problem.epilogue else "tile"
         return f"stages must be from 2 to {g.max_stages} for this {what}, got {c.stages}"
-    if problem.structure == "ragged_m" and c.cluster_m > 1:
-        return "cluster_m must be 1 for a ragged M, whose row tiles may lie in different groups"
+    if problem.gathered and (c.cluster_n if problem.gathered == "lhs" else c.cluster_m) > 1:
+        return f"a cluster cannot share its loads of {problem.gathered}, which is gathered"
+    if problem.gathered and c.block_m % GATHERED_ROWS:
+        return f"block_m must be a multiple of {GATHERED_ROWS} for gathered rows, got {c.block_m}"
     if c.row_step and not (problem.structure == "ragged_m" and c.swap):
         return "row_step needs swap=True and a ragged M"
     if c.row_step and (c.row_step % b_multiple or c.block_m % c.row_step):

@@ -23,8 +23,12 @@ Ref = Any
 
 RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # type: ignore[attr-defined]
 
-_WGMMA, _SCALAR = plgpu.Layout.WGMMA, plgpu.Layout.WG_SPLAT(())
-_READ_ONLY: Any = {"write": False} if jax.__version_info__ >= (0, 12) else {}
+_WGMMA, SCALAR = plgpu.Layout.WGMMA, plgpu.Layout.WG_SPLAT(())
+READ_ONLY: Any = {"write": False} if jax.__version_info__ >= (0, 12) else {}
+
+COMPILER_PARAMS = plgpu.CompilerParams(
+    lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
+)
 
 # Each warp holds a row, and each lane one element in 32, so that a warp's stores are contiguous.
 ROW_PER_WARP = plgpu.Layout.TILED(plgpu.Tiling(((4, 32), (1,))), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
@@ -44,14 +48,14 @@ class SquareTiling(tuple[int, int]):
 
 def when(condition: jax.Array | bool) -> Callable[[Callable[[], None]], None]:
     """`pl.when` without its cast from bool, for each of which Mosaic starts ptxas to ask its version."""
+    return lambda body: either(condition, body, lambda: None)
 
-    def run(body: Callable[[], None]) -> None:
-        if isinstance(condition, jax.Array):
-            lax.switch(lax.select(condition, np.int32(1), np.int32(0)), [lambda: None, body])
-        elif condition:
-            body()
 
-    return run
+def either(condition: jax.Array | bool, body: Callable[[], None], otherwise: Callable[[], None]) -> None:
+    if isinstance(condition, jax.Array):
+        lax.switch(lax.select(condition, np.int32(1), np.int32(0)), [otherwise, body])
+    else:
+        (body if condition else otherwise)()
 
 
 def load(ref: Ref, layout: Any, *, optimized: bool = True) -> jax.Array:
@@ -80,11 +84,13 @@ def _transposing_layout(dtype: np.dtype) -> Any:
     return _WGMMA if dtype.itemsize == 2 and jax.__version_info__ >= (0, 11) else plgpu.Layout.WGMMA_TRANSPOSED
 
 
-def gather(array: Ref, indices: jax.Array, layout: Any) -> jax.Array:
+def gather(array: Ref, indices: jax.Array, layout: Any, *, interpreted: bool = False) -> jax.Array:
     """`array[indices]`, with its last element for any index outside it. `layout` has one element per register."""
+    if interpreted:
+        return array[...].at[indices].get(mode="clip")
     like = plgpu.ShapeDtypeStruct(indices.shape, array.dtype, layout)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**_READ_ONLY), layout), return_type=like)
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**READ_ONLY), layout), return_type=like)
     def load_each(_: Any, array: ir.Value, indices: Any) -> Any:
         last = mgpu.c(ir.MemRefType(array.type).shape[0] - 1, indices.mlir_dtype)
         return indices.foreach(
@@ -133,7 +139,7 @@ def store_masked(out: Ref, corner: Sequence[Int], limits: Sequence[Int], value: 
     """Writes the part of `value` below `limits` along the last axes of `out`. Pallas has no masked store."""
     leading = len(corner) - len(limits)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, [_SCALAR] * len(corner), [_SCALAR] * len(limits)))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, [SCALAR] * len(corner), [SCALAR] * len(limits)))
     def store(_: Any, out: ir.Value, value: Any, corner: Any, limits: Any) -> None:
         corner = list(map(_index, corner))
 

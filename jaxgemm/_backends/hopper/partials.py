@@ -45,7 +45,8 @@ class Partials:
     def initial(self) -> jax.Array | None:
         """What the array must hold beforehand, where the kernel leaves gaps."""
         like = self.out_type
-        return jnp.full(like.shape, xla.identity_of(self.port.reduction, like.dtype)) if self.masks_rows else None
+        has_gaps = self.masks_rows and not self.port.has_m  # With a value per row, dead rows are zeroed later.
+        return jnp.full(like.shape, xla.identity_of(self.port.reduction, like.dtype)) if has_gaps else None
 
     def combine(self, partials: jax.Array) -> jax.Array:
         assert self.port.reduction

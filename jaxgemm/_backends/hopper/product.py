@@ -14,6 +14,7 @@ from jaxgemm._backends.hopper.geometry import Geometry, kernel_ports, needs_resc
 from jaxgemm._backends.hopper.launch import launch, launch_alone
 from jaxgemm._core.config import Config
 from jaxgemm._core.epilogue import Port
+from jaxgemm._core.gathered import Gathered, source_of
 from jaxgemm._core.problem import Problem
 from jaxgemm._schedules import schedule_for
 
@@ -21,7 +22,7 @@ from jaxgemm._schedules import schedule_for
 def run(
     problem: Problem,
     config: Config,
-    factors: Sequence[jax.Array],
+    factors: Sequence[Any],
     bounds: Sequence[jax.Array],
     operands: Sequence[jax.Array],
     *,
@@ -31,7 +32,7 @@ def run(
     """Computes the product, or each result of its epilogue, from arrays laid out as `Problem` describes.
 
     `factors` are lhs and rhs, of which a gate that is not packed has two. An epilogue alone has none.
-    `bounds` has one array if the problem is ragged.
+    One is `Gathered` if the problem says so. `bounds` has one array if the problem is ragged.
     """
     if needs_rescaling(problem):
         half, wide, factors = np.dtype(jnp.float16), int(problem.rhs_dtype == jnp.float32), list(factors)
@@ -41,15 +42,15 @@ def run(
         return [jnp.ldexp(out, exponents).astype(problem.out_dtype)]
 
     with jax.enable_x64(False):
-        staged = problem
-        if factors:
+        staged, tokens = problem, next((x.tokens for x in factors if isinstance(x, Gathered)), None)
+        if factors := list(map(source_of, factors)):
             staged, lhs, rhs, bounds = copies.factors(problem, factors[0], factors[1:], bounds)
         schedule, geometry = schedule_for(staged, config), Geometry(staged, config)
         ports = problem.epilogue.operands if problem.epilogue else ()
         operands = [x for port, whole in zip(ports, operands, strict=True) for x in _operand(geometry, port, whole)]
         table = schedule.table(bounds[0] if bounds else None)
         if factors:
-            outputs = iter(launch(schedule, lhs, rhs, operands, table, cores=cores, interpret=interpret))
+            outputs = iter(launch(schedule, lhs, rhs, tokens, operands, table, cores=cores, interpret=interpret))
         else:
             outputs = iter(launch_alone(schedule, operands, table, interpret=interpret))
     if problem.epilogue:
