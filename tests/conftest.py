@@ -47,11 +47,17 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
 
 
+def is_slow(item):
+    """The keywords of a `slow` mark narrow it to the cases that have those parameters."""
+    marks = item.iter_markers("slow")
+    return any(all(item.callspec.params[name] == value for name, value in mark.kwargs.items()) for mark in marks)
+
+
 def pytest_collection_modifyitems(config, items):
-    """With no GPU, runs a checkerboard of each `grid` test's cases, unless JAXGEMM_TEST_ALL is set."""
+    """With no GPU, drops `slow` cases and a checkerboard of each `grid` test's, unless JAXGEMM_TEST_ALL is set."""
     if has_hopper() or os.environ.get("JAXGEMM_TEST_ALL"):
         return
-    numbers, dropped = collections.defaultdict(dict), set()
+    numbers, dropped = collections.defaultdict(dict), set(filter(is_slow, items))
     for item in (item for item in items if item.get_closest_marker("grid")):
         seen = [(numbers[item.function, name], repr(value)) for name, value in item.callspec.params.items()]
         if sum(values.setdefault(value, len(values)) for values, value in seen) % 2:
