@@ -97,7 +97,7 @@ def test_a_mapped_layer_is_one_layer(names, experts):
     arguments, axes = mapped(names)
     found = problems(gradient_of_vmap(axes)(moe), *arguments)
     sizes = [(p.batch, p.groups, p.k if p.structure == "ragged_k" else p.m) for p in found]
-    assert sizes == [(1, experts, 2 * IDS.size)] * 6
+    assert sizes == [(1, experts, 2 * IDS.size)] * 7  # The seventh is for b_out.
 
 
 @slow_if_interpreted
