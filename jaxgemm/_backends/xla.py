@@ -20,6 +20,7 @@ from jaxgemm._core.device import Device
 from jaxgemm._core.epilogue import Reduction
 from jaxgemm._core.integers import Int, cdiv
 from jaxgemm._core.problem import Precision, Problem
+from jaxgemm._schedules.groups import take
 from jaxgemm._schedules.ragged import RaggedM
 from jaxgemm._schedules.tile import Tile
 
@@ -88,7 +89,9 @@ def sum_rows(x: jax.Array, index: jax.Array) -> jax.Array:
         return jnp.zeros((len(index), x.shape[1]), x.dtype)
 
     def term(rows: jax.Array) -> jax.Array:
-        return x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False).astype(_sum_dtype(x.dtype))
+        return jnp.where(
+            lax.broadcast_in_dim(rows, (len(rows), x.shape[1]), (0,)) < len(x), take(x, rows), jnp.zeros((), x.dtype)
+        ).astype(_sum_dtype(x.dtype))
 
     def add(j: jax.Array, total: jax.Array) -> jax.Array:
         return total + term(index[:, j])

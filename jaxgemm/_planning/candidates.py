@@ -39,20 +39,23 @@ _EPILOGUE_TILES = (
     Config(128, 128, pingpong=True),
     Config(128, 128),
     Config(64, 128, pingpong=True),
+    Config(16, 128, pingpong=True, swap=True),
     Config(16, 256, swap=True),
     Config(64, 256, swap=True),
 )
+# Gathered rows cost more to load than a cluster's shared ones, and these multiply the most for each.
+_GATHER_TILES = (Config(192, 256, swap=True), Config(160, 256, swap=True), Config(128, 256, swap=True))
 _MAX_STAGES = 8  # More do not make up for the store slots that they displace.
 _MIN_SPLIT_K = 256
 _BAND_ELEMENTS = 12 << 20  # Of lhs, which should stay in the L2 cache while a band crosses N.
 
 
 def candidates(problem: Problem, device: Device) -> Iterator[Config]:
-    for config in _TILES + _EPILOGUE_TILES * bool(problem.epilogue):
+    more = _GATHER_TILES if problem.structure == "ragged_m" else (Config(256, 128, swap=True),)
+    for config in _TILES + _EPILOGUE_TILES * bool(problem.epilogue) + more * bool(problem.gathered):
         if problem.structure == "ragged_m" and config.swap and config.block_m > 32:
             config = dataclasses.replace(config, row_step=32 if config.block_m > 64 else 16)
-        stages = min(Geometry(problem, config).max_stages, _MAX_STAGES)
-        config = dataclasses.replace(config, stages=stages, raster_width=_raster_width(problem, config))
+        config = _deepest(problem, dataclasses.replace(config, raster_width=_raster_width(problem, config)))
         if limits.why_not_config(problem, config):
             continue
         if problem.epilogue:  # K is split only for bare products.
@@ -63,12 +66,16 @@ def candidates(problem: Problem, device: Device) -> Iterator[Config]:
         blocks = schedule_for(problem, config).max_count * config.cluster_size
         most = min(device.cores // blocks, problem.mean_k // _MIN_SPLIT_K)
         for split_k in sorted({most, most // 2} - {0, 1}):
-            yield dataclasses.replace(config, split_k=split_k)
+            yield _deepest(problem, dataclasses.replace(config, split_k=split_k))
 
 
 def alone(*, swap: bool) -> Config:
     """For an epilogue with no product. A block has a chunk for each consumer, and many blocks share a core."""
     return Config(64, 128, 2, swap=True, raster_width=1) if swap else Config(128, 64, 2, raster_width=1)
+
+
+def _deepest(problem: Problem, config: Config) -> Config:
+    return dataclasses.replace(config, stages=max(min(Geometry(problem, config).max_stages, _MAX_STAGES), 1))
 
 
 def _with_more_slots(problem: Problem, config: Config) -> Iterator[Config]:

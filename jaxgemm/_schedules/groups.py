@@ -60,20 +60,10 @@ def live_rows(bounds: jax.Array, rows: int) -> jax.Array:
     return (bounds[..., :1] <= row) & (row < bounds[..., -1:])
 
 
-def number_tiles(counts: jax.Array, priority: jax.Array, capacity: int) -> tuple[jax.Array, jax.Array]:
-    """Numbers the tiles of segments, those with a high `priority` first, and ties in order.
-
-    Returns each segment's first tile number, and for each of `capacity` tile numbers its
-    segment. Numbers past the last tile get some valid segment.
-    """
-    ids, numbers = jnp.arange(counts.size, dtype=jnp.int32), jnp.arange(capacity, dtype=jnp.int32)[:, None]
-    if counts.size * max(counts.size, capacity) <= _MAX_PAIRS:
-        earlier = (priority > priority[:, None]) | ((priority == priority[:, None]) & (ids < ids[:, None]))
-        first = _sum_where(earlier, counts)
-        return first, _sum_where((first <= numbers) & (numbers < first + counts), ids)
-    order = jnp.argsort(-priority).astype(jnp.int32)
-    ends = jnp.cumsum(counts[order], dtype=jnp.int32)
-    first = jnp.zeros_like(counts).at[order].set(ends - counts[order], unique_indices=True)
-    return first, order[
-        jnp.minimum(jnp.searchsorted(ends, numbers[:, 0], side="right", method="sort"), counts.size - 1)
-    ]
+def largest_first(sizes: jax.Array) -> jax.Array:
+    """The groups by falling size, and ties in order."""
+    if sizes.size**2 > _MAX_PAIRS:
+        return jnp.argsort(-sizes).astype(jnp.int32)
+    ids = jnp.arange(sizes.size, dtype=jnp.int32)
+    earlier = (sizes > sizes[:, None]) | ((sizes == sizes[:, None]) & (ids < ids[:, None]))
+    return _sum_where(_sum_where(earlier, jnp.ones_like(ids)) == ids[:, None], ids)

@@ -4,17 +4,21 @@ A group's tiles stay together, so that its operands are fetched from memory once
 """
 
 import abc
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxgemm._core.integers import Int, cdiv, div, rem
-from jaxgemm._schedules.groups import number_tiles, take
+from jaxgemm._schedules.groups import largest_first, take
 from jaxgemm._schedules.tile import Schedule, Table, Tile
 
 # Places in a table, past the fields of its first tile.
 _COUNT = (0, len(Tile._fields))
 COUNTER = (0, len(Tile._fields) + 1)  # A zero, which a kernel may count up.
+COLUMNS = len(Tile._fields) + 2
 
 
 class _Tabulated(Schedule):
@@ -28,10 +32,15 @@ class _Tabulated(Schedule):
         """The tiles numbered `index`, and how many there are, both before K is split."""
 
     def table(self, bounds: jax.Array) -> jax.Array:
-        index, parts = jnp.arange(self.max_count, dtype=jnp.int32), self.config.split_k
-        tiles, count = self._tiles(bounds, div(index, parts))
-        columns = (*self._split(tiles, rem(index, parts)), count * parts, 0)
+        index = jnp.arange(self.max_count, dtype=jnp.int32)
+        columns = self.columns(index, functools.partial(self._tiles, bounds))
         return jnp.stack([jnp.broadcast_to(jnp.int32(x), index.shape) for x in columns], axis=1)
+
+    def columns(self, index: Int, find: Callable[[Int], tuple[Tile, Int]]) -> tuple[Int, ...]:
+        """The table's rows at `index`, given a function like `_tiles`."""
+        parts = self.config.split_k
+        tiles, count = find(div(index, parts))
+        return *self._split(tiles, rem(index, parts)), count * parts, 0
 
     def count(self, table: Table) -> Int:
         return table[_COUNT]
@@ -44,54 +53,71 @@ class RaggedM(_Tabulated):
     """Each row tile lies in one segment: a group, or the dead rows before or after all groups.
 
     With `row_step`, a segment's tiles are about equally high, and no higher than needed. Dead rows
-    get tiles with no K, which come last. The blocks of a cluster along M halve a tile's rows.
+    get tiles with no K, which come last.
     """
 
     masks_rows = True
 
+    class Segment(NamedTuple):
+        batch: Int
+        group: Int  # -1 or `groups` for dead rows.
+        start: Int
+        end: Int
+        tiles: Int  # Rows of them.
+
+    @property
+    def segments(self) -> int:
+        return self.problem.batch * (self.problem.groups + 2)
+
     @property
     def row_tiles(self) -> int:
-        p, block_m = self.problem, self.config.block_m * self.config.cluster_m
+        p, block_m = self.problem, self.config.block_m
         return p.batch * min(p.m, (p.m + (p.groups + 2) * (block_m - 1)) // block_m)
 
-    def share(self, tile: Tile, rank_m: Int, rank_n: Int) -> Tile:
-        tile, blocks, step = super().share(tile, 0, rank_n), self.config.cluster_m, self.config.heights[0]
-        if blocks == 1:
-            return tile
-        each = cdiv(tile.rows, blocks * step) * step
-        return tile._replace(row=tile.row + rank_m * each, rows=jnp.minimum(tile.rows - rank_m * each, each))
-
-    def _tiles(self, bounds: jax.Array, index: jax.Array) -> tuple[Tile, Int]:
+    def segment(self, lookup: Callable[[Int], Int], number: Int) -> Segment:
+        """`lookup` reads the flattened bounds. The groups of all batches come first."""
         p, config = self.problem, self.config
-        # Segments 1 to `groups` are live. The last is empty and goes last, so its first tile
-        # number is the count.
-        edges = jnp.pad(jnp.pad(bounds, ((0, 0), (1, 0))), ((0, 0), (0, 2)), constant_values=p.m)
-        per_batch = p.groups + 3
-        starts, ends = edges[:, :-1].ravel(), edges[:, 1:].ravel()
-        position = rem(jnp.arange(starts.size, dtype=jnp.int32), per_batch)
-        live = jnp.int32((position > 0) & (position <= p.groups))
-        counts = cdiv(ends - starts, config.block_m * config.cluster_m) * (live if p.skips_dead_rows else 1)
-        first, owners = number_tiles(counts, live, self.row_tiles)
+        dead = jnp.maximum(number - p.batch * p.groups, 0)
+        is_live, is_after = number < p.batch * p.groups, dead & 1 != 0
+        batch = jnp.where(is_live, div(number, p.groups), div(dead, 2))
+        group = jnp.where(is_live, rem(number, p.groups), jnp.where(is_after, p.groups, -1))
+        start, end = (lookup(batch * (p.groups + 1) + jnp.maximum(group + i, 0)) for i in (0, 1))
+        start, end = jnp.where(group < 0, 0, start), jnp.where(group < p.groups, end, p.m)
+        tiles = cdiv(end - start, config.block_m)
+        return self.Segment(batch, group, start, end, jnp.where(is_live, tiles, 0) if p.skips_dead_rows else tiles)
 
-        segment = take(owners, div(index, self.col_tiles))
-        start, end, count = (take(x, segment) for x in (starts, ends, counts))
-        tile_row, col = self._raster(index - take(first, segment) * self.col_tiles, count)
+    def tiles(self, index: Int, locate: Callable[[Int], tuple[Segment, Int]], row_tiles: Int) -> tuple[Tile, Int]:
+        """`_tiles`, given the number of rows of tiles, and for any of them its segment and that one's first."""
+        p, config = self.problem, self.config
+        (batch, group, start, end, count), first = locate(div(index, self.col_tiles))
+        tile_row, col = self._raster(index - first * self.col_tiles, count)
         # The segment's steps of rows are shared out evenly. Its first tiles take the odd ones.
-        step = config.heights[0] * config.cluster_m
+        step = config.heights[0]
         each, odd = (f(cdiv(end - start, step), jnp.maximum(count, 1)) for f in (div, rem))
         row = start + step * (tile_row * each + jnp.minimum(tile_row, odd))
-        batch, height = div(segment, per_batch), step * (each + (tile_row < odd))
+        nearest = jnp.minimum(jnp.maximum(group, 0), p.groups - 1)
         tiles = Tile(
             lhs=0 if p.shared_lhs else batch,
-            rhs=jnp.clip(rem(segment, per_batch) - 1, 0, p.groups - 1) + (0 if p.shared_rhs else batch * p.groups),
+            rhs=nearest + (0 if p.shared_rhs else batch * p.groups),
             out=batch,
             row=row,
-            rows=jnp.minimum(end - row, height),
+            rows=jnp.minimum(end - row, step * jnp.where(tile_row < odd, each + 1, each)),
             col=col,
             k_start=0,
-            k_size=take(live, segment) * p.k,
+            k_size=jnp.where(group == nearest, jnp.int32(p.k), 0),
         )
-        return tiles, first[-1] * self.col_tiles
+        return tiles, row_tiles * self.col_tiles
+
+    def _tiles(self, bounds: jax.Array, index: jax.Array) -> tuple[Tile, Int]:
+        segment = functools.partial(self.segment, functools.partial(take, bounds.ravel()))
+        counts = segment(jnp.arange(self.segments, dtype=jnp.int32)).tiles
+        firsts = jnp.cumsum(counts, dtype=jnp.int32) - counts
+
+        def locate(row_tile: jax.Array) -> tuple[RaggedM.Segment, jax.Array]:
+            found = jnp.searchsorted(firsts, row_tile, side="right", method="scan_unrolled").astype(jnp.int32) - 1
+            return segment(found), take(firsts, found)
+
+        return self.tiles(index, locate, firsts[-1] + counts[-1])
 
 
 class RaggedK(_Tabulated):
@@ -106,9 +132,8 @@ class RaggedK(_Tabulated):
 
     def _tiles(self, bounds: jax.Array, index: jax.Array) -> tuple[Tile, Int]:
         starts, sizes = bounds[:, :-1].ravel(), jnp.diff(bounds).ravel()
-        _, order = number_tiles(jnp.ones_like(sizes), sizes, sizes.size)
         per_matrix = self._rows_per_matrix * self.col_tiles
-        out = take(order, div(index, per_matrix))
+        out = take(largest_first(sizes), div(index, per_matrix))
         batch = div(out, self.problem.groups)
         tiles = self._matrix_tile(rem(index, per_matrix), batch, out, take(starts, out), take(sizes, out))
         return tiles, self.row_tiles * self.col_tiles

@@ -74,11 +74,6 @@ class Schedule(abc.ABC):
     @abc.abstractmethod
     def tile(self, table: Table, index: Int) -> Tile: ...
 
-    def share(self, tile: Tile, rank_m: Int, rank_n: Int) -> Tile:
-        """What one block of a cluster does of a tile."""
-        config = self.config
-        return tile._replace(row=tile.row + rank_m * config.block_m, col=tile.col + rank_n * config.block_n)
-
     @property
     def _rows_per_matrix(self) -> int:
         return cdiv(self.problem.m, self.config.block_m * self.config.cluster_m)

@@ -96,7 +96,7 @@ class Geometry:
         """Per thread, of 504 for the three warpgroups. The more a producer must work out, the more it needs."""
         if self.problem.structure == "dense" and self.problem.epilogue:
             return 240
-        return 224 if self.problem.structure == "ragged_k" else 232
+        return 224 if self.problem.structure == "ragged_k" or self.problem.gathered else 232
 
     @property
     def producer_registers(self) -> int:
@@ -209,7 +209,7 @@ class Geometry:
 
     @property
     def _slot_bytes(self) -> int:
-        return CONSUMERS * SLAB * self._nominal_width * sum(dtype.itemsize for dtype in self.stream_dtypes)
+        return CONSUMERS * SLAB * self.chunk_width * sum(dtype.itemsize for dtype in self.stream_dtypes)
 
     @property
     def _shared_bytes(self) -> int:

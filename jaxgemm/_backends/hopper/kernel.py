@@ -47,53 +47,48 @@ class Block:
         stages = self.geometry.config.stages
 
         def load_tile(turn: Int, tile: Tile, first_step: Int) -> None:
-            steps, load = self._steps(tile), self._loader(tile)
+            steps = self._steps(tile)
 
-            def load_step(i: Int) -> None:
-                slot = rem(first_step + i, stages)
-                is_reused = first_step + i >= stages
-                load(
-                    i,
-                    slot,
-                    self._full(turn, slot),
-                    lambda: when(is_reused)(lambda: plgpu.barrier_wait(self.empty.at[slot])),
-                )
+            def load_step(i: Int, rows: Any) -> None:
+                slot, loaders = rem(first_step + i, stages), self._loaders(tile, i, rows)
+                when(first_step + i >= stages)(lambda: plgpu.barrier_wait(self.empty.at[slot]))
+                for load in loaders:
+                    load(slot, self._full(turn, slot))
 
-            @pl.loop(0, jnp.maximum(steps, 1))
-            def _(i: Int) -> None:
-                when(steps > 0)(lambda: load_step(i))
+            def take_step(i: Int, rows: Any) -> Any:
+                # Gathered rows of K are looked up a step ahead, which hides the latency.
+                later = rows if self.lhs.k_minor else self._gathered_rows(tile.k_start + (i + 1) * BLOCK_K)
+                when(steps > 0)(lambda: load_step(i, rows))
                 self.queue.advance(turn, i, steps)
+                return later
+
+            first = self._gathered_rows(tile.row if self.lhs.k_minor else tile.k_start)
+            lax.fori_loop(0, jnp.maximum(steps, 1), take_step, first)
 
         turns, steps = self._for_each_tile(load_tile, self.queue.next_for_producer)
         self.queue.close(turns)
         # A block must outlive the arrivals that the rest of its cluster sends it.
         pl.loop(0, jnp.minimum(steps, stages))(lambda slot: plgpu.barrier_wait(self.empty.at[slot]))
 
-    def _loader(self, tile: Tile) -> Callable[[Int, Int, Ref, Callable[[], None]], None]:
-        """Returns `load(i, slot, barrier, wait)`, which loads step `i` once `wait` has freed its slot."""
-        g, lhs, rhs = self.geometry, self.lhs, self.rhs
-        rows_of_m = lhs.rows(tile.row, tile.rows) if lhs.k_minor and lhs.tokens is not None else None
+    def _gathered_rows(self, first: Int) -> jax.Array | None:
+        return next((x.rows(first) for x in (self.lhs, self.rhs) if x.is_gathered), None)
 
-        def load(i: Int, slot: Int, barrier: Ref, wait: Callable[[], None]) -> None:
-            k, left = tile.k_start + i * block_k(g.problem), tile.k_size - i * BLOCK_K
-            # Looked up ahead of the wait, which hides their latency.
-            picked = [x.rows(k, left) if x.tokens is not None and not x.k_minor else rows_of_m for x in (lhs, rhs)]
-            wait()
+    def _loaders(self, tile: Tile, i: Int, rows: Any) -> list[Callable[[Int, Ref], None]]:
+        """For each operand, what starts loading step `i` into a slot, to land on a barrier."""
+        g = self.geometry
+        k, left = tile.k_start + i * block_k(g.problem), tile.k_size - i * BLOCK_K
 
-            def start(x: Operand, rows: jax.Array, matrix: Int, corner: Int, heights: Sequence[int]) -> None:
-                if x.tokens is not None:
-                    x.load_rows(slot, barrier, matrix, rows, k if x.k_minor else corner)
-                    return
-                either(
-                    self._is_partial(tile, i),
-                    lambda: x.load_rows(slot, barrier, matrix, x.rows(k, left), corner),
-                    lambda: _by_height(tile, heights, functools.partial(x.load, slot, barrier, matrix, corner, k)),
-                )
+        def loader(x: Operand, matrix: Int, corner: Int, heights: Sequence[int]) -> Callable[[Int, Ref], None]:
+            if x.is_gathered:
+                return x.row_loader(matrix, rows, *((tile.rows, k) if x.k_minor else (left, corner)))
+            return lambda slot, barrier: either(
+                self._is_partial(tile, i),
+                lambda: x.row_loader(matrix, x.rows(k), left, corner)(slot, barrier),
+                lambda: _by_height(tile, heights, functools.partial(x.load, slot, barrier, matrix, corner, k)),
+            )
 
-            start(rhs, picked[1], tile.rhs, tile.col, [g.config.block_n])
-            start(lhs, picked[0], tile.lhs, tile.row, g.load_heights)
-
-        return load
+        rhs = loader(self.rhs, tile.rhs, tile.col, [g.config.block_n])
+        return [loader(self.lhs, tile.lhs, tile.row, g.load_heights), rhs]
 
     def consume(self, consumer: Int) -> None:
         plgpu.set_max_registers(self.geometry.consumer_registers, action="increase")
@@ -182,7 +177,7 @@ class Block:
         def take_turn(state: tuple[Int, Int, Int]) -> tuple[Int, Int, Int]:
             index, turn, first_step = state
             tile = traced(self.schedule.tile(self.table, index))
-            tile = self.schedule.share(tile, rank_m, rank_n)
+            tile = tile._replace(row=tile.row + rank_m * config.block_m, col=tile.col + rank_n * config.block_n)
             visit(turn, tile, first_step)
             return next_index(turn), turn + 1, first_step + self._steps(tile)
 
@@ -195,6 +190,4 @@ def _by_height(tile: Tile, heights: Sequence[int], use: Callable[[int], None]) -
     if len(heights) == 1:
         use(heights[0])
     else:
-        lax.switch(
-            div(jnp.maximum(tile.rows, 1) - 1, heights[0]), [functools.partial(use, height) for height in heights]
-        )
+        lax.switch(div(tile.rows - 1, heights[0]), [functools.partial(use, height) for height in heights])

@@ -18,6 +18,7 @@ from jaxgemm._backends.hopper.mosaic import when
 from jaxgemm._backends.hopper.operand import Operand
 from jaxgemm._backends.hopper.partials import Partials
 from jaxgemm._backends.hopper.queue import FirstCome, RoundRobin
+from jaxgemm._core.problem import Side
 from jaxgemm._core.sequences import replaced
 from jaxgemm._schedules.ragged import COUNTER
 from jaxgemm._schedules.tile import Schedule, Table
@@ -39,16 +40,20 @@ def launch(
     geometry, interpreted, clustered = Geometry(problem, config), interpret is not None, config.cluster_size > 1
     workers = min(cores // config.cluster_size, schedule.max_count)
 
-    def operand(extent: int, k_minor: bool, shared_by: int) -> Operand:
-        axis = "cluster" if shared_by > 1 else None
-        dtype = operand_dtype(problem)
+    def operand(side: Side, extent: int, k_minor: bool, shared_by: int) -> Operand:
         return Operand.create(
-            extent, config.stages, dtype, k_minor=k_minor, multicast_axis=axis, interpreted=interpreted
+            extent,
+            config.stages,
+            operand_dtype(problem),
+            k_minor=k_minor,
+            interpreted=interpreted,
+            multicast_axis="cluster" if shared_by > 1 else None,
+            is_gathered=problem.gathered == side,
         )
 
     queue = RoundRobin(workers) if table is None else FirstCome(workers, clustered, interpreted)
-    lhs_ring = operand(config.block_m, not problem.trans_lhs, config.cluster_n)
-    rhs_ring = operand(config.block_n, problem.trans_rhs, config.cluster_m)
+    lhs_ring = operand("lhs", config.block_m, not problem.trans_lhs, config.cluster_n)
+    rhs_ring = operand("rhs", config.block_n, problem.trans_rhs, config.cluster_m)
     if len(rhs) == 2:
         rhs_ring = dataclasses.replace(rhs_ring, turns=2, offset=problem.out_n * bool(geometry.epilogue.packing))
     counts = table is not None and not interpreted  # Blocks draw their tiles from a counter in the table.
@@ -57,8 +62,7 @@ def launch(
         (lhs, rhs, tokens, table), (lhs_scratch, rhs_scratch, queue_scratch, barriers) = read, scratch
         table = written if counts else table
         own_queue = queue.bind(None if table is None else table.at[COUNTER], queue_scratch)
-        lhs_tokens, rhs_tokens = (tokens if problem.gathered == side else None for side in ("lhs", "rhs"))
-        rings = lhs_ring.bind([lhs], lhs_tokens, lhs_scratch), rhs_ring.bind(rhs, rhs_tokens, rhs_scratch)
+        rings = lhs_ring.bind([lhs], tokens, lhs_scratch), rhs_ring.bind(rhs, tokens, rhs_scratch)
         block = Block(schedule, geometry, table, own_queue, *rings, finisher, *barriers)
         warpgroup = lax.axis_index("warpgroup")
         when(warpgroup == CONSUMERS)(block.produce)

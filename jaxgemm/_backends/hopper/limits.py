@@ -51,7 +51,9 @@ def why_not_epilogue(problem: Problem) -> str | None:
 
 def can_gather(problem: Problem) -> bool:
     """Whether the kernel reads the ragged rows from an array that XLA need not first rearrange."""
-    return not (needs_rescaling(problem) or (is_tf32(problem) and problem.structure == "ragged_k"))
+    if is_tf32(problem):  # A row's bytes must fit 32 bits.
+        return problem.structure == "ragged_m" and problem.k < 2**29
+    return not needs_rescaling(problem)
 
 
 def can_sort(choices: int, experts: int, weights: Sequence[np.dtype]) -> bool:
@@ -81,6 +83,8 @@ def why_not_config(problem: Problem, config: Config) -> str | None:
     if not 2 <= c.stages <= g.max_stages:
         what = "tile and what its epilogue stores, residuals included" if problem.epilogue else "tile"
         return f"stages must be from 2 to {g.max_stages} for this {what}, got {c.stages}"
+    if problem.structure == "ragged_m" and c.cluster_m > 1:
+        return "cluster_m must be 1 for a ragged M, whose row tiles may lie in different groups"
     if problem.gathered and (c.cluster_n if problem.gathered == "lhs" else c.cluster_m) > 1:
         return f"a cluster cannot share its loads of {problem.gathered}, which is gathered"
     if problem.gathered and c.block_m % GATHERED_ROWS:

@@ -23,7 +23,7 @@ Ref = Any
 
 RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # type: ignore[attr-defined]
 
-_WGMMA, SCALAR = plgpu.Layout.WGMMA, plgpu.Layout.WG_SPLAT(())
+_WGMMA, _SCALAR = plgpu.Layout.WGMMA, plgpu.Layout.WG_SPLAT(())
 READ_ONLY: Any = {"write": False} if jax.__version_info__ >= (0, 12) else {}
 
 COMPILER_PARAMS = plgpu.CompilerParams(
@@ -139,7 +139,7 @@ def store_masked(out: Ref, corner: Sequence[Int], limits: Sequence[Int], value: 
     """Writes the part of `value` below `limits` along the last axes of `out`. Pallas has no masked store."""
     leading = len(corner) - len(limits)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, [SCALAR] * len(corner), [SCALAR] * len(limits)))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, [_SCALAR] * len(corner), [_SCALAR] * len(limits)))
     def store(_: Any, out: ir.Value, value: Any, corner: Any, limits: Any) -> None:
         corner = list(map(_index, corner))
 

@@ -1,7 +1,7 @@
 """One operand's way from global memory to the tensor cores."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -30,6 +30,7 @@ class Operand:
     stages: Panels
     k_minor: bool
     multicast_axis: str | None
+    is_gathered: bool
     turns: int = 1
     offset: int = 0
     arrays: Sequence[Ref] = ()
@@ -37,10 +38,10 @@ class Operand:
 
     @classmethod
     def create(
-        cls, extent: int, stages: int, dtype: np.dtype, *, k_minor: bool, multicast_axis: str | None, interpreted: bool
+        cls, extent: int, stages: int, dtype: np.dtype, *, k_minor: bool, interpreted: bool, **fields: Any
     ) -> "Operand":
         rows, cols = (extent, PANEL_BYTES // dtype.itemsize) if k_minor else (BLOCK_K, extent)
-        return cls(Panels(stages, rows, cols, dtype, interpreted), k_minor, multicast_axis)
+        return cls(Panels(stages, rows, cols, dtype, interpreted), k_minor, **fields)
 
     def bind(self, arrays: Sequence[Ref], tokens: Ref, scratch: Any) -> "Operand":
         return dataclasses.replace(self, arrays=arrays, tokens=tokens, stages=self.stages.bind(scratch))
@@ -48,6 +49,8 @@ class Operand:
     @property
     def copies(self) -> int:
         """The arrivals that a load makes at its barrier."""
+        if self.is_gathered:
+            return 1
         return self.stages.rows // SLAB if self.k_minor and self.turns > 1 else self.stages.count
 
     def load(self, slot: Int, barrier: Ref, matrix: Int, start: Int, k_start: Int, extent: int) -> None:
@@ -65,29 +68,38 @@ class Operand:
             source = self.arrays[i % self.turns].at[matrix, *where]
             plgpu.copy_gmem_to_smem(source, target, barrier, collective_axes=self.multicast_axis)
 
-    def rows(self, first: Int, count: Int) -> jax.Array:
-        """For `load_rows`, the array's row for each of a stage's, of which only `count` are wanted."""
-        index = plgpu.broadcasted_iota(jnp.int32, (self.stages.rows, 8), 0, layout=threads.PIECES)
-        found = first + index
-        if self.tokens is not None:
-            found = mosaic.gather(self.tokens, found, threads.PIECES, interpreted=self.stages.interpreted)
-        return jnp.where(index < count, found, self.arrays[0].shape[1])
+    def rows(self, first: Int) -> jax.Array:
+        """Where the rows of a block are in the array."""
+        rows, interpreted = first + self._pieces(0), self.stages.interpreted
+        return mosaic.gather(self.tokens, rows, threads.PIECES, interpreted=interpreted) if self.is_gathered else rows
 
-    def load_rows(self, slot: Int, barrier: Ref, matrix: Int, rows: jax.Array, col: Int) -> None:
-        """Like `load`, but with ordinary copies. They never touch an unwanted row, which may hold NaN."""
-        stages, (array,) = self.stages, self.arrays
-        for i in range(stages.count):
-            if stages.interpreted:
-                cols = col + i * stages.width + jnp.arange(stages.width)
-                stages.panel(slot, i)[...] = array[matrix].at[rows[:, :1], cols].get(mode="fill", fill_value=0)
-                plgpu.commit_smem()
-            else:
-                threads.copy_rows(array.at[matrix], rows, col + i * stages.width, stages.panel(slot, i))
-        for _ in range(self.copies):
+    def row_loader(self, matrix: Int, rows: jax.Array, count: Int, col: Int) -> Callable[[Int, Ref], None]:
+        """Prepares `load(slot, barrier)` for `count` of `rows`, with zeros in place of others, which may hold NaN."""
+        stages, array = self.stages, self.arrays[0].at[matrix]
+        cols = col + self._pieces(1) * (stages.width // 8)
+        words = () if stages.interpreted else threads.addresses(array, rows, cols)
+
+        def load(slot: Int, barrier: Ref) -> None:
+            for i in range(stages.count):
+                right, panel = i * stages.width, stages.panel(slot, i)
+                room = jnp.minimum(count - 1 - self._pieces(0), array.shape[1] - 1 - right - cols)
+                if stages.interpreted:
+                    found = array[...].at[rows[:, :1], col + right + jnp.arange(stages.width)].get(fill_value=0)
+                    panel[...] = jnp.where(room[:, :1] < 0, 0, found)
+                    plgpu.commit_smem()
+                else:
+                    threads.copy_rows(words, i * PANEL_BYTES, room, panel)
             (plgpu.barrier_arrive if stages.interpreted else threads.arrive_after_copies)(barrier)
+            for _ in range(self.copies - 1):
+                plgpu.barrier_arrive(barrier)
+
+        return load
 
     def view(self, slot: Int, start: Int, size: int, *, k_last: bool) -> Ref:
         """Part of a block's extent, as [size, K] if `k_last` and else as [K, size]."""
         part = pl.ds(start, size)
         ref = self.stages.matrix(slot, rows=part) if self.k_minor else self.stages.matrix(slot, cols=part)
         return ref if self.k_minor == k_last else ref.transpose((1, 0))
+
+    def _pieces(self, axis: int) -> jax.Array:
+        return plgpu.broadcasted_iota(jnp.int32, (self.stages.rows, 8), axis, layout=threads.PIECES)

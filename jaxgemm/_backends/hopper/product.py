@@ -1,6 +1,7 @@
 """Runs a problem on the Hopper kernel, with the XLA steps that some problems need around it."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._backends.hopper import copies, rescale
+from jaxgemm._backends.hopper import copies, rescale, tables
 from jaxgemm._backends.hopper.geometry import Geometry, kernel_ports, needs_rescaling
 from jaxgemm._backends.hopper.launch import launch, launch_alone
 from jaxgemm._core.config import Config
@@ -48,7 +49,7 @@ def run(
         schedule, geometry = schedule_for(staged, config), Geometry(staged, config)
         ports = problem.epilogue.operands if problem.epilogue else ()
         operands = [x for port, whole in zip(ports, operands, strict=True) for x in _operand(geometry, port, whole)]
-        table = schedule.table(bounds[0] if bounds else None)
+        table = (schedule.table if interpret else functools.partial(tables.table, schedule))(next(iter(bounds), None))
         if factors:
             outputs = iter(launch(schedule, lhs, rhs, tokens, operands, table, cores=cores, interpret=interpret))
         else:

@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxgemm._backends.hopper import mosaic
+from jaxgemm._backends.hopper import mosaic, threads
 from jaxgemm._backends.hopper.geometry import CONSUMERS
 from jaxgemm._backends.hopper.mosaic import Ref, when
 from jaxgemm._core.integers import Int, rem
@@ -112,7 +112,8 @@ class FirstCome(RoundRobin):
 
     def _meet(self) -> None:
         """Waits for every thread of the cluster's producers."""
-        plgpu.commit_smem()  # Gathers the warpgroup, of which a cluster barrier hears one thread.
+        # A cluster barrier hears only one thread of the warpgroup.
+        (plgpu.commit_smem if self.interpreted else threads.meet)()
         if self.clustered:
             plgpu.barrier_arrive(self.drawn)
             plgpu.barrier_wait(self.drawn)

@@ -1,9 +1,9 @@
 """What single threads and warps can do and Pallas cannot say: copies of scattered rows, and votes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax._src.pallas.mosaic_gpu import core, lowering
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -13,46 +13,62 @@ from jax.extend.mlir.dialects import arith, vector
 from jaxlib.mlir.dialects import llvm
 
 from jaxgemm._backends.hopper.geometry import GATHERED_ROWS, PANEL_BYTES, TMA_ALIGNMENT
-from jaxgemm._backends.hopper.mosaic import READ_ONLY, SCALAR, Ref
-from jaxgemm._core.integers import Int
+from jaxgemm._backends.hopper.mosaic import READ_ONLY, Ref
 
 # For `[rows, 8]`: eight threads share a row of a panel, and each copies 16 bytes of it.
 PIECES = plgpu.Layout.TILED(
     plgpu.Tiling(((GATHERED_ROWS, 8), (4, 8), (1,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
 )
 
+_ADDRESS = "{{.reg .u64 address; mad.wide.u32 address, $2, {pitch}, $3; mov.b64 {{$0, $1}}, address;}}"
 _COPY = """{{
-  .reg .pred outside; .reg .u64 source;
-  setp.ge.u32 outside, $2, $3;
-  cvt.u64.u32 source, $2;
-  mad.lo.u64 source, source, {pitch}, $1;
-  cp.async.cg.shared.global.L2::256B [$0 + {offset}], [source], 16, outside;
+  .reg .u64 address; .reg .pred outside;
+  mov.b64 address, {{$1, $2}};
+  setp.lt.s32 outside, $3, 0;
+  cp.async.cg.shared.global.L2::256B [$0 + {down}], [address + {right}], 16, outside;
 }}"""
 
 
-def copy_rows(matrix: Ref, rows: jax.Array, col: Int, panel: Ref) -> None:
-    """Starts `panel[...] = matrix[rows, col:]`, with zeros for what lies outside. TMA cannot pick rows on Hopper."""
-    (height, width), size = matrix.shape, matrix.dtype.itemsize
+def addresses(matrix: Ref, rows: jax.Array, cols: jax.Array) -> Sequence[jax.Array]:
+    """The low and high words of where `matrix[rows, cols]` are. Each thread has only one column.
+
+    Computed next to their copies, addresses would share a register, and each copy would wait for the last.
+    """
+    like, size = plgpu.ShapeDtypeStruct(rows.shape, rows.dtype, PIECES), matrix.dtype.itemsize
+    text = _ADDRESS.format(pitch=matrix.shape[1] * size)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**READ_ONLY), PIECES, PIECES), return_type=(like, like))
+    def locate(_: Any, matrix: ir.Value, rows: Any, cols: Any) -> Any:
+        i32, i64, words = *map(ir.IntegerType.get_signless, (32, 64)), ir.Type.parse("!llvm.struct<(i32, i32)>")
+        top = arith.addi(_address(matrix, i64), arith.muli(arith.extui(i64, _elements(cols)[0]), mgpu.c(size, i64)))
+        pairs = [llvm.inline_asm(words, [x, top], text, "=r,=r,r,l", has_side_effects=True) for x in _elements(rows)]
+
+        def half(i: int) -> Any:
+            own = (llvm.extractvalue(i32, pair, [i]) for pair in pairs)
+            return rows.foreach(lambda *_: next(own), create_array=True, is_signed=True)
+
+        return half(0), half(1)
+
+    return locate(matrix, rows, cols)
+
+
+def copy_rows(words: Sequence[jax.Array], right: int, room: jax.Array, panel: Ref) -> None:
+    """Starts filling a panel from `right` bytes past some `addresses`, but with zeros where `room` is negative.
+
+    On Hopper, TMA cannot pick rows.
+    """
     swizzled = plgpu.RefType((plgpu.SwizzleTransform(PANEL_BYTES),))  # type: ignore[abstract]
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**READ_ONLY), PIECES, SCALAR, swizzled))
-    def start(_: Any, matrix: ir.Value, rows: Any, col: Any, panel: ir.Value) -> None:
-        i32, i64, thread = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64), mgpu.utils.thread_idx()
+    @plgpu.inline_mgpu(arg_types=(swizzled, PIECES, PIECES, PIECES))
+    def start(_: Any, panel: ir.Value, *arrays: Any) -> None:
+        i32 = ir.IntegerType.get_signless(32)
+        thread = arith.andi(mgpu.utils.thread_idx(), mgpu.c(127, i32))
+        place = arith.xori(thread, arith.andi(arith.shrui(thread, mgpu.c(3, i32)), mgpu.c(7, i32)))  # The swizzle.
+        target = arith.addi(_address(panel, i32), arith.muli(place, mgpu.c(TMA_ALIGNMENT, i32)))
+        for i, own in enumerate(zip(*map(_elements, arrays), strict=True)):
+            _do(_COPY.format(down=i * GATHERED_ROWS * PANEL_BYTES, right=right), "r,r,r,r", target, *own)
 
-        def c(value: int) -> ir.Value:
-            return mgpu.c(value, i32)
-
-        piece, thread = arith.andi(thread, c(7)), arith.andi(thread, c(127))
-        col = arith.addi(col.registers.flat[0], arith.muli(piece, c(TMA_ALIGNMENT // size)))
-        limit = arith.select(arith.cmpi(arith.CmpIPredicate.ult, col, c(width)), c(height), c(0))
-        source = arith.addi(_address(matrix, i64), arith.muli(arith.extui(i64, col), mgpu.c(size, i64)))
-        place = arith.xori(thread, arith.andi(arith.shrui(thread, c(3)), c(7)))  # The swizzle.
-        target = arith.addi(_address(panel, i32), arith.muli(place, c(TMA_ALIGNMENT)))
-        for i, row in enumerate(rows.registers.flat):
-            text = _COPY.format(pitch=width * size, offset=i * GATHERED_ROWS * PANEL_BYTES)
-            _do(text, "r,l,r,r", target, source, vector.extract(row, [], [0]), limit)
-
-    start(matrix, rows, jnp.int32(col), panel)
+    start(panel, *words, room)
 
 
 # `inline_mgpu` takes no barriers.
@@ -82,7 +98,12 @@ def run(text: str) -> None:
     plgpu.inline_mgpu()(lambda _: _do(text, ""))()
 
 
-def compute(text: str, layout: Any, x: jax.Array) -> jax.Array:
+def meet() -> None:
+    """Waits for the warpgroup's threads. `plgpu.commit_smem` would also wait for their copies of rows."""
+    plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def compute(text: str, x: jax.Array, layout: Any) -> jax.Array:
     """PTX from `$1` to `$0`, for each int32 element. `layout` has one element per register."""
 
     def apply(element: ir.Value, _: Any) -> ir.Value:
@@ -101,3 +122,7 @@ def _do(text: str, constraints: str, *operands: ir.Value) -> None:
 
 def _address(ref: ir.Value, dtype: ir.Type) -> ir.Value:
     return llvm.ptrtoint(dtype, mgpu.utils.memref_ptr(ref))
+
+
+def _elements(x: Any) -> list[ir.Value]:
+    return [vector.extract(register, [], [0]) for register in x.registers.flat]
