@@ -4,16 +4,17 @@ import json
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxgemm
 from jaxgemm import blas
-from tuning import benchmark, cases, fused, products, streaming
+from tuning import benchmark, cases, compiler, data, fused, products, streaming, workload
 
 
-def run(tmp_path, *arguments):
+def run(tmp_path, *arguments, against=("jax", "bare")):
     path = tmp_path / "results.json"
-    status = benchmark.main([*arguments, "--against", "jax", "bare", "--repeats", "1", "--json", str(path)])
+    status = benchmark.main([*arguments, "--against", *against, "--repeats", "1", "--json", str(path)])
     return status, [{r["contender"]: r for r in case["results"]} for case in json.loads(path.read_text())["cases"]]
 
 
@@ -79,6 +80,8 @@ def test_one_misplaced_reduction_fails_the_run(tmp_path, monkeypatch, op):
         ("3x5x7+grad", 3 * 2 * 105, 3 * 2 * (21 + 35 + 15)),
         ("swiglu-halves:3x5x7", 2 * 2 * 105, 2 * (21 + 70 + 15)),
         ("mlp-gelu:3x5x7", 2 * 2 * 105, 2 * (21 + 35 + 35 + 5 + 7 + 21)),
+        ("moe:1x3x5x64x2", 2 * 3 * 2 * 15, 2 * (2 * 3 * 15 + 3 + 3) + 2 * (4 + 2)),  # Two experts of 64 are read.
+        ("moe-shard:1x3x5x2x16", 2 * 3 * 2 * 15, 2 * (2 * 3 * 15 + 3 + 3) + 16 * (4 + 2)),  # Two ids of 16 are local.
         ("add:2x3x5:f32", 0, 4 * 3 * 30),
         ("strided-read:3x5", 0, 2 * (10 + 6)),
         ("row-sum:3x5", 0, 2 * (15 + 3)),
@@ -90,7 +93,19 @@ def test_costs(text, flops, least_bytes):
 
 
 @pytest.mark.parametrize(
-    "text", ["64x64", "0x8x8", "raged", "gelo:8x8x8", "gelu:8x8x8x2", "gelu:8x8x8:f32", "copy:8", "copy:8x8+grad"]
+    "text",
+    [
+        "64x64",
+        "0x8x8",
+        "raged",
+        "gelo:8x8x8",
+        "gelu:8x8x8x2",
+        "gelu:8x8x8:f32",
+        "copy:8",
+        "copy:8x8+grad",
+        "moe:8x8x8x2",
+        "moe:8x8x8x2x3",
+    ],
 )
 def test_bad_case(text, capsys):
     with pytest.raises(SystemExit):
@@ -123,3 +138,29 @@ def test_one_wrong_fused_row_fails_the_run(tmp_path, monkeypatch, where):
     status, (case,) = run(tmp_path, "gelu:2048x48x32+grad")
     assert_wrong(status, case)
     assert case["jax"]["microseconds"] > 0
+
+
+def test_moe_workload(tmp_path, capsys):
+    status, (case,) = run(tmp_path, "moe-gpt-oss:32x64x32x4x2+grad", against=["jaxgemm-unfused"])
+    assert status == 0
+    assert list(case) == ["jaxgemm", "jaxgemm-unfused"] and all(r["saved_bytes"] > 0 for r in case.values())
+    assert "jaxgemm, saved MiB" in capsys.readouterr().out
+
+
+def test_one_wrong_row_of_any_moe_result_fails_the_check():
+    case = cases.Case.parse("moe:32x64x32x4x2+grad")
+    with compiler.Compiler(1) as programs:
+        arguments, error = data.generator(case, programs)(), data.checker(case, programs).result().compiled
+    (peer,) = (c.function for c in case.workload.contenders if c.name == "jax")
+    right = [np.array(x) for x in jax.jit(case.workload.computation(peer, gradients=True))(*arguments)]
+    assert error(arguments, right) < data.MAX_ERROR
+    for index in range(5):  # The output, and the gradients of x, the router weights, w_out and w_in.
+        wrong = [x.copy() for x in right]
+        wrong[index][(-1,) * (wrong[index].ndim - 1)] = 0
+        assert error(arguments, wrong) > data.MAX_ERROR
+
+
+def test_saved_bytes_leave_out_the_arguments():
+    operands = [workload.Operand((3, 5)), workload.Operand((5, 7))]
+    assert workload.saved_bytes(jnp.matmul, operands) == 0
+    assert workload.saved_bytes(lambda x, w: jnp.exp(x @ w), operands) == 2 * 3 * 7

@@ -5,7 +5,7 @@ import functools
 import re
 import textwrap
 
-from tuning import fused, products, streaming
+from tuning import experts, fused, products, streaming
 from tuning.workload import Workload
 
 
@@ -17,6 +17,8 @@ SYNTAX = f"""\
 MxNxK[xGROUPS][+grad]: a dense or ragged product, and with +grad its gradients too.
 NAME:MxNxK[+grad]: a fused operation, where an MLP has hidden size K and inner width N. NAME is one of
 {_listed(fused.WORKLOADS)}
+NAME:TOKENSxHIDDENxINNERxEXPERTSxTOPK[+grad]: a whole mixture-of-experts layer. NAME is one of
+{_listed(experts.WORKLOADS)}
 NAME:[BATCHx]MxN[:f32]: an operation of jaxgemm.blas. NAME is one of
 {_listed(streaming.WORKLOADS)}"""
 
@@ -43,6 +45,10 @@ class Case:
             form, fits = f"{kind}:[BATCHx]MxN[:f32]", len(sizes) in (2, 3) and not gradients
         elif kind in fused.WORKLOADS:
             form, fits = f"{kind}:MxNxK[+grad]", len(sizes) == 3 and not f32
+        elif kind in experts.WORKLOADS:
+            form, fits = f"{kind}:TOKENSxHIDDENxINNERxEXPERTSxTOPK[+grad]", len(sizes) == 5 and not f32
+            if fits and sizes[4] > (choices := sizes[3] * experts.WORKLOADS[kind].shards):
+                raise ValueError(f"expected a TOPK of at most {choices}, the number of experts, got {text!r}")
         elif not kind:
             form, fits = "MxNxK[xGROUPS][+grad]", len(sizes) in (3, 4) and not f32
         else:
@@ -57,10 +63,17 @@ class Case:
         parts = self.kind, "x".join(map(str, self.sizes)), "f32" * (self.dtype == "float32")
         return f"{self.label} {':'.join(filter(None, parts))}{'+grad' * self.gradients}".strip()
 
+    @property
+    def is_fused(self) -> bool:
+        """Fusing is meant to save memory as well as time, so these cases report both."""
+        return self.kind in fused.WORKLOADS or self.kind in experts.WORKLOADS
+
     @functools.cached_property
     def workload(self) -> Workload:
         if self.kind in streaming.WORKLOADS:
             return streaming.workload(self.kind, self.sizes, self.dtype)
+        if self.kind in experts.WORKLOADS:
+            return experts.workload(self.kind, self.sizes, gradients=self.gradients)
         if self.kind:
             return fused.WORKLOADS[self.kind](*self.sizes, gradients=self.gradients)
         if len(self.sizes) == 4:
@@ -92,6 +105,11 @@ _EXPERTS = [
     Case.parse("32768x4096x7168x32", "DeepSeek-V3 shard"),
     Case.parse("32768x5760x2880x32", "gpt-oss-20b up"),
 ]
+_MOE_LAYERS = {
+    "Qwen3-30B": "moe:8192x2048x768x128x8",
+    "Fine-grained 7B": "moe:24576x1536x256x128x8",
+    "Mixtral": "moe:8192x4096x14336x8x2",
+}
 
 GPU_SUITES = {
     "ragged": [*_EXPERTS, Case.parse("512x1536x2048x128", "Qwen3-30B decode")],
@@ -115,6 +133,8 @@ GPU_SUITES = {
     "mlp": _at_layer_shapes(
         *(f"mlp-{block}:{{}}{grad}" for block in ("gelu", "swiglu", "swiglu-halves") for grad in ("", "+grad"))
     ),
+    "moe": [Case.parse(text + grad, label) for label, text in _MOE_LAYERS.items() for grad in ("", "+grad")],
+    "moe-decode": [Case.parse(f"moe:{tokens}x2048x768x128x8", "Qwen3-30B") for tokens in (1, 8, 64, 256)],
     # Every shape here is 256 MiB, about five times an H100's L2 cache.
     "blas": _cases(
         *(f"{name}:16384x8192" for name in streaming.WORKLOADS),

@@ -12,9 +12,9 @@ from jaxgemm._core.device import as_device
 from tuning import data
 from tuning.cases import Case
 from tuning.compiler import Compiler, Pending
-from tuning.workload import Contender
+from tuning.workload import Contender, Function
 
-NAMES = ("jaxgemm", "jaxgemm-hopper", "jaxgemm-xla", "jax", "torch", "tokamax", "bare")
+NAMES = ("jaxgemm", "jaxgemm-hopper", "jaxgemm-xla", "jaxgemm-unfused", "jax", "torch", "tokamax", "bare")
 
 # It waits for its results: the output, then any gradients.
 Call = Callable[[], Sequence[Any]]
@@ -22,12 +22,13 @@ Call = Callable[[], Sequence[Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Entrant:
-    """One of `NAMES`. `bind` takes the case's arguments, and `program` is set if it is one JAX program."""
+    """One of `NAMES`. `bind` takes the case's arguments. `program` and `function` are set if it is one JAX program."""
 
     name: str
     variant: str
     bind: Callable[[data.Arrays], Call]
     program: Pending | None = None
+    function: Function | None = None
 
 
 def entrants(case: Case, names: Sequence[str], compiler: Compiler) -> list[Entrant]:
@@ -59,7 +60,7 @@ def _jax_entrant(case: Case, contender: Contender, compiler: Compiler) -> Entran
         compiled = program.result().compiled
         return lambda: jax.block_until_ready(compiled(*arguments))
 
-    return Entrant(contender.name, contender.variant, bind, program)
+    return Entrant(contender.name, contender.variant, bind, program, contender.function)
 
 
 def _bare_entrant(case: Case, compiler: Compiler) -> Entrant:

@@ -27,7 +27,7 @@ def generator(case: Case, compiler: Compiler) -> Callable[[], Arrays]:
 
     def make(seed: int, x: Operand) -> jax.Array:
         if x.values is not None:
-            return jax.device_put(np.array(x.values, x.dtype))
+            return jax.device_put(np.array(x.values, x.dtype).reshape(x.shape))
         return draws[seed].result().compiled(seed, x.scale, x.mean)
 
     return lambda: jax.block_until_ready([make(seed, x) for seed, x in enumerate(operands)])

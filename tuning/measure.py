@@ -10,11 +10,12 @@ import tqdm
 from tuning import contenders, data, timing
 from tuning.cases import Case
 from tuning.compiler import Compiler, Pending
+from tuning.workload import saved_bytes
 
 
 @dataclasses.dataclass
 class Result:
-    """`kernels` has the name and microseconds of each kernel of one call."""
+    """`kernels` has each kernel's name and microseconds, and `saved_bytes` is what the backward pass keeps alive."""
 
     contender: str
     variant: str
@@ -22,6 +23,7 @@ class Result:
     error: float | None = None
     compile_seconds: float | None = None
     temporary_bytes: int | None = None
+    saved_bytes: int | None = None
     kernels: list[tuple[str, float]] | None = None
     failure: str | None = None
 
@@ -32,12 +34,17 @@ def measure(cases: Sequence[Case], names: Sequence[str], repeats: int, jobs: int
             (contenders.entrants(case, names, compiler), data.generator(case, compiler), data.checker(case, compiler))
             for case in tqdm.tqdm(cases, desc="compiling", leave=False, disable=None)
         ]
-    for entrants, generate, check in tqdm.tqdm(prepared, desc="timing", leave=False, disable=None):
-        yield _race(entrants, generate, check, repeats)
+    timed = tqdm.tqdm(cases, desc="timing", leave=False, disable=None)
+    for case, (entrants, generate, check) in zip(timed, prepared, strict=True):
+        yield _race(case, entrants, generate, check, repeats)
 
 
 def _race(
-    entrants: Sequence[contenders.Entrant], generate: Callable[[], data.Arrays], check: Pending, repeats: int
+    case: Case,
+    entrants: Sequence[contenders.Entrant],
+    generate: Callable[[], data.Arrays],
+    check: Pending,
+    repeats: int,
 ) -> list[Result]:
     arguments, error = generate(), check.result().compiled
     results, passed = [Result(entrant.name, entrant.variant) for entrant in entrants], []
@@ -58,6 +65,8 @@ def _race(
             program = entrant.program.result()
             result.compile_seconds = program.seconds
             result.temporary_bytes = program.compiled.memory_analysis().temp_size_in_bytes
+        if entrant.function and case.is_fused and case.gradients:
+            result.saved_bytes = saved_bytes(entrant.function, case.workload.operands)
         passed.append((call, result))
 
     for (call, result), median in zip(passed, timing.median_times([call for call, _ in passed], repeats), strict=True):

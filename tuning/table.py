@@ -27,20 +27,25 @@ def table(rows: Sequence[tuple[Case, Sequence[Result]]], bandwidth: float) -> st
             for name, time in times.items():
                 ratios.setdefault(name, []).append(time / ours)
                 line[name] += f" ({time / ours:.2f}x)"
-        if case.workload.bare:  # Fusing is meant to save memory as well as time.
-            sizes = {name: r.temporary_bytes for name, r in best.items()}
-            line |= {_memory(name): f"{size / 2**20:.1f}" for name, size in sizes.items() if size is not None}
+        if case.is_fused:
+            sizes = {_temporary(name): r.temporary_bytes for name, r in best.items()}
+            sizes |= {_saved(name): r.saved_bytes for name, r in best.items()}
+            line |= {column: f"{size / 2**20:.1f}" for column, size in sizes.items() if size is not None}
         lines.append(line)
     if ratios:
         means = {name: f"{statistics.geometric_mean(values):.3f}x" for name, values in ratios.items()}
         lines.append({"case": "geometric mean"} | means)
 
-    order = ["case", "jaxgemm", "TFLOP/s", "of copy rate", *NAMES[1:], *map(_memory, NAMES)]
+    order = ["case", "jaxgemm", "TFLOP/s", "of copy rate", *NAMES[1:], *map(_temporary, NAMES), *map(_saved, NAMES)]
     columns = [column for column in order if any(column in line for line in lines)]
     headers = ["jaxgemm, us" if column == "jaxgemm" else column for column in columns]
     cells = [[line.get(column, "") for column in columns] for line in lines]
     return tabulate.tabulate(cells, headers, tablefmt="github", disable_numparse=True)
 
 
-def _memory(name: str) -> str:
+def _temporary(name: str) -> str:
     return f"{name}, temporary MiB"
+
+
+def _saved(name: str) -> str:
+    return f"{name}, saved MiB"

@@ -1,5 +1,6 @@
 """What the benchmark knows about a computation: its operands, its cost, and who can compute it."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -79,6 +80,17 @@ class Workload:
 
 def result_of(function: Function, operands: Sequence[Operand]) -> Any:
     return jax.eval_shape(function, *(x.struct for x in operands))
+
+
+def saved_bytes(function: Function, operands: Sequence[Operand]) -> int:
+    """What `function` keeps for its backward pass, apart from its own arguments.
+
+    An argument is recognised by its shape and dtype, since Tokamax hands its own back from inside a primitive.
+    """
+    jaxpr = jax.make_jaxpr(lambda *xs: jax.vjp(function, *xs)[1])(*(x.struct for x in operands)).jaxpr
+    residuals: dict[int, Any] = {id(v): v.aval for v in jaxpr.outvars}
+    kept = collections.Counter(Operand(x.shape, x.dtype.name) for x in residuals.values())
+    return sum(x.nbytes for x in (kept - collections.Counter(Operand(x.shape, x.dtype) for x in operands)).elements())
 
 
 def traffic(function: Function, operands: Sequence[Operand]) -> int:
