@@ -34,6 +34,8 @@ class Problem:
 
     A `gathered` operand's ragged rows are picked from another array as they are loaded. With
     `skips_dead_rows`, whatever reads the output ignores its rows in no group, which may stay unwritten.
+
+    With two `terms` it is the sum of two like products, and `k` counts both, each rounded up to 64.
     """
 
     structure: Structure
@@ -54,6 +56,7 @@ class Problem:
     epilogue: Epilogue | None = None
     gathered: Side | None = None
     skips_dead_rows: bool = False
+    terms: int = 1
 
     @property
     def is_empty(self) -> bool:
@@ -95,5 +98,5 @@ class Problem:
         dtypes = f"{self.lhs_dtype} x {self.rhs_dtype} -> {self.out_dtype}"
         epilogue = f" {self.epilogue}" if self.epilogue else ""
         gathered = f" gathered {self.gathered}" if self.gathered else ""
-        sizes = f"m={self.m} n={self.n} k={self.k}{groups}{batch}"
+        sizes = f"m={self.m} n={self.n} k={self.k}{f' terms={self.terms}' * (self.terms > 1)}{groups}{batch}"
         return f"{self.structure} {sizes} {layout} {dtypes}{gathered}{epilogue}"

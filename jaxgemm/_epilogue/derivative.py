@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgemm._core.sequences import replaced
@@ -35,10 +36,12 @@ class Derivative:
         values: int,
     ) -> "Derivative":
         """Differentiates with respect to the `wanted` inputs, given cotangents of these outputs and dtypes."""
+        sources, sinks = graph.trace(function, scalar.avals(dtypes))
 
         def pull(*arguments: Any) -> Any:
             def chosen(*some: Any) -> Any:
-                outputs = function(*replaced(arguments[: len(dtypes)], wanted, some))
+                known = dict(zip(sources, replaced(arguments[: len(dtypes)], wanted, some), strict=True))
+                outputs = list(map(jnp.asarray, scalar.evaluate(list(map(_unrounded, sinks)), known)))
                 return [outputs[i] for i in given], list(outputs[:values])
 
             outputs, transposed, again = jax.vjp(chosen, *(arguments[i] for i in wanted), has_aux=True)
@@ -85,6 +88,12 @@ def _funnel(start: Node, outputs: Collection[Node], varying: Sequence[Node]) -> 
             break
         run += users
     return run
+
+
+def _unrounded(node: Node) -> Node:
+    """A cotangent that is still in float32 need not be rounded just because its output was."""
+    is_rounding = node.name == "convert_element_type" and node.inputs[0].aval.dtype == np.float32
+    return node.inputs[0] if is_rounding and jnp.issubdtype(node.aval.dtype, jnp.floating) else node
 
 
 def _is_cheap(node: Node) -> bool:

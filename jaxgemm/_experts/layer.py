@@ -5,25 +5,27 @@ Its operands are x, the expert ids, the router's weights, and then the chain's o
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 from jax.tree_util import Partial
 
 from jaxgemm._core.gathered import Gathered
-from jaxgemm._experts.sort import Sorted, sort
+from jaxgemm._experts.sort import sort
 from jaxgemm._fused import gathered, linear
 from jaxgemm._fused.primitive import one_by_one
-from jaxgemm._fused.stage import Stage
+from jaxgemm._fused.stage import Stage, chain_labels, unpacked
 from jaxgemm._product import composite, lowering, rows
 from jaxgemm._product.sharding import vary_together
 from jaxgemm._product.spec import GROUP, ROW, Labels
 
 _X, _IDS, _WEIGHTS, _OTHERS = range(4)
+
+Indices = tuple[jax.Array, jax.Array]  # Each row's token, and each choice's row.
 
 
 def layer(stages: Sequence[Stage], *operands: jax.Array) -> jax.Array:
@@ -31,52 +33,58 @@ def layer(stages: Sequence[Stage], *operands: jax.Array) -> jax.Array:
     return layer_p.bind(*vary_together(operands), stages=tuple(stages))[0]
 
 
-def _places(stages: Sequence[Stage]) -> list[tuple[int, Labels]]:
-    """For each of the chain's arrays, the operand that it comes from, and its labels."""
-    others, places = itertools.count(_OTHERS), [(_X, stages[0].spec.lhs)]
-    for factors, operands, bounds in (stage.labels for stage in stages):
-        places += [(_WEIGHTS if ROW in labels else next(others), labels) for labels in (*factors[1:], *operands)]
-        places.append((_IDS, bounds[0]))
-    return places
+def _places(stages: Sequence[Stage]) -> list[int]:
+    """For each of the chain's arrays, the operand that it comes from."""
+    others, routed = itertools.count(_OTHERS), dict[Labels, int]({(GROUP,): _IDS, (ROW,): _WEIGHTS})
+    return [_X, *(routed.get(labels) or next(others) for labels in chain_labels(stages)[1:])]
 
 
-def _chain(stages: Sequence[Stage], operands: Sequence[jax.Array]) -> tuple[Sorted, list[Any]]:
+def _chain(stages: Sequence[Stage], operands: Sequence[jax.Array]) -> tuple[Indices, list[Any]]:
     x, ids, weights, *others = operands
     order = sort(len(others[0]), stages[0].options.backend, ids, weights)
-    order = jax.tree.map(lambda part: checkpoint_name(part, stages[0].residual_name), order)
-    by_row = [Gathered(x, order.tokens, order.positions), order.bounds, order.weights, *others]
-    return order, [by_row[i] for i, _ in _places(stages)]
+    bounds, tokens, positions, weights = (checkpoint_name(part, stages[0].residual_name) for part in order)
+    by_row = [Gathered(x, tokens, positions), bounds, weights, *others]
+    return (tokens, positions), list(map(unpacked, (by_row[i] for i in _places(stages)), chain_labels(stages)))
 
 
 def _run(*operands: jax.Array, stages: Sequence[Stage]) -> list[jax.Array]:
-    order, arrays = _chain(stages, operands)
-    return [rows.combine(*one_by_one(stages, *arrays, run=gathered.run), order.tokens, order.positions)]
+    indices, arrays = _chain(stages, operands)
+    return [rows.combine(one_by_one(stages, *arrays, run=gathered.run)[0], *indices)]
 
 
 def _linearize(stages: Sequence[Stage], operands: Sequence[jax.Array], wanted: Sequence[bool]) -> tuple[Any, Partial]:
-    (order, arrays), places = _chain(stages, operands), [i for i, _ in _places(stages)]
+    (indices, arrays), places = _chain(stages, operands), _places(stages)
     (results,), pull = linear.linearize(stages, arrays, [wanted[i] for i in places], rebuilds=True)
-    indices = order.tokens, order.positions
-    return [rows.combine(results, *indices)], Partial(
-        functools.partial(_pull, places, operands[_WEIGHTS].dtype), pull, indices
+
+    # A weight is saved as it came. Reshaped, it would be a new array, which a scan would stack.
+    originals = {id(x): operands[i] for i, x in zip(places, arrays, strict=True) if i >= _OTHERS}
+    leaves, tree = jax.tree.flatten(pull)
+    shapes, avals = [x.shape for x in leaves], list(map(jax.typeof, operands))
+
+    def pull_layer(saved: Sequence[jax.Array], indices: Indices, cotangents: Sequence[Any]) -> list[Any]:
+        pull_chain = jax.tree.unflatten(tree, map(jnp.reshape, saved, shapes))
+        by_row = pull_chain([None if ct is None else Gathered(ct, *indices) for ct in cotangents])
+        terms = [
+            [x for i, x in zip(places, by_row, strict=True) if i == own and x is not None] for own in range(len(avals))
+        ]
+        return [_gradient(i, avals[i], indices, sum(own[1:], own[0])) if own else None for i, own in enumerate(terms)]
+
+    return [rows.combine(results, *indices)], Partial(pull_layer, [originals.get(id(x), x) for x in leaves], indices)
+
+
+def _gradient(place: int, like: Any, indices: Indices, of_chain: jax.Array) -> jax.Array:
+    if place == _X:
+        return rows.combine(of_chain, *indices)
+    return (
+        (rows.unsort(of_chain[:, None], *indices) if place == _WEIGHTS else of_chain)
+        .reshape(like.shape)
+        .astype(like.dtype)
     )
-
-
-def _pull(places: Sequence[int], dtype: Any, pull: Callable[..., Any], indices: Any, cotangents: Any) -> list[Any]:
-    gradients: list[Any] = [None] * (max(places) + 1)
-    for i, x in zip(places, pull([None if ct is None else Gathered(ct, *indices) for ct in cotangents]), strict=True):
-        if x is not None:
-            gradients[i] = x if gradients[i] is None else gradients[i] + x
-    if gradients[_X] is not None:
-        gradients[_X] = rows.combine(gradients[_X], *indices)
-    if gradients[_WEIGHTS] is not None:
-        gradients[_WEIGHTS] = rows.unsort(gradients[_WEIGHTS][:, None], *indices)[..., 0].astype(dtype)
-    return gradients
 
 
 def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, stages: Sequence[Stage]) -> Any:
     """A batch is one layer with more tokens, and with more experts if it has its own."""
-    has_experts = {i: GROUP in labels for i, labels in _places(stages)}
+    has_experts = {i: GROUP in labels for i, labels in zip(_places(stages), chain_labels(stages), strict=True)}
     mapped = [i for i in range(_OTHERS, len(dims)) if dims[i] is not None]
     per_expert = [i for i in range(_OTHERS, len(dims)) if has_experts[i]]
     if all(dim is None for dim in dims) or mapped not in ([], per_expert):
@@ -92,8 +100,7 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, st
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, stages: Sequence[Stage]) -> Any:
-    with lowering.on_mesh(ctx.avals_in[_X].sharding.mesh):
-        return mlir.lower_fun(functools.partial(_run, stages=stages))(ctx, *operands)
+    return lowering.lower_whole(ctx, operands, functools.partial(_run, stages=stages))
 
 
 layer_p = composite.composite("jaxgemm_experts", _run)

@@ -13,6 +13,7 @@ from jaxgemm._product import lowering, rows
 from jaxgemm._product.composite import composite
 from jaxgemm._product.options import standard_promotion, sum_dtype
 from jaxgemm._product.sharding import vary_together
+from jaxgemm._schedules.groups import count_up_to
 
 
 class Sorted(NamedTuple):
@@ -21,7 +22,7 @@ class Sorted(NamedTuple):
     bounds: jax.Array  # As `group_bounds` returns them.
     tokens: jax.Array  # For each row.
     positions: jax.Array  # The row of each choice.
-    weights: jax.Array | None = None  # For each row, in at least 32 bits.
+    weights: Any = None  # For each row, in at least 32 bits.
 
 
 def sort(experts: int, backend: Backend | None, ids: jax.Array, *weights: jax.Array) -> Sorted:
@@ -36,11 +37,11 @@ def _by_comparison(ids: jax.Array, *weights: jax.Array, experts: int, backend: A
     in_order, slots = lax.sort_key_val(keys, numbers)
     slots = jnp.where(in_order < experts, slots, size)
     positions = jnp.full_like(keys, size).at[slots].set(numbers, mode="drop")
-    bounds = jnp.searchsorted(in_order, jnp.arange(experts + 1, dtype=jnp.int32), method="scan_unrolled")
+    bounds = count_up_to(in_order, jnp.arange(-1, experts, dtype=jnp.int32))
     moved = [rows.dispatch(x.reshape(size, 1), slots, positions[:, None]).ravel() for x in weights]
     tokens = slots // max(ids.shape[1], 1)
     wide = [x.astype(sum_dtype(x.dtype, x.dtype)) for x in moved]
-    return [bounds.astype(jnp.int32), tokens, positions.reshape(ids.shape), *wide]
+    return [bounds, tokens, positions.reshape(ids.shape), *wide]
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, experts: int, backend: Backend | None) -> Any:

@@ -19,6 +19,7 @@ from jaxgemm._fused import gathered
 from jaxgemm._fused.forward import Forward, Residuals
 from jaxgemm._fused.primitive import fused
 from jaxgemm._fused.stage import Arrays, Result, Stage
+from jaxgemm._fused.summed import summed
 from jaxgemm._planning.planner import Backend
 from jaxgemm._product.layout import spread
 from jaxgemm._product.options import Options, sum_dtype
@@ -227,8 +228,7 @@ def _through_products(forward: Forward, arrays: Arrays, cotangents: Sequence[Any
     lhs: Gradient
     match [own for which in range(stage.products) if (own := term(0, which))]:
         case [first, second]:
-            total = Result(second.spec.out, second.options.out_dtype)
-            (lhs,) = second.then(lambda x, y: [x + y.astype(x.dtype)], [(first.force(), total.labels)], [total])
+            lhs = summed(first.spec, first.options, first.arrays, second.arrays)
         case terms:
             lhs = terms[0] if terms else None
     return [lhs, *(term(1, which) for which in range(stage.products))]

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir, partial_eval
+from jax.interpreters import batching, partial_eval
 
 from jaxgemm._fused import donation, lowering, planning
 from jaxgemm._fused.stage import Arrays, Stage, chained
@@ -84,8 +84,7 @@ def _lower(platform: str, ctx: Any, *arrays: Any, stages: Sequence[Stage]) -> An
         labels = stage.labels.flat
         return split.on_shards(local, labels, [r.labels for r in stage.results])(*split.place(whole, labels))
 
-    with product_lowering.on_mesh(split.mesh):
-        return mlir.lower_fun(parts or on_shards)(ctx, *arrays)
+    return product_lowering.lower_whole(ctx, arrays, parts or on_shards)
 
 
 def _batch(axis: Any, arrays: Sequence[Any], dims: Sequence[int | None], *, stages: Sequence[Stage]) -> Any:

@@ -178,6 +178,21 @@ def halves(x: jax.Array, labels: Labels) -> list[jax.Array]:
     return list(jnp.unstack(x, axis=labels.index(GATE))) if GATE in labels else [x]
 
 
+def unpacked(x: Any, labels: Labels) -> Any:
+    """Gives `GATE` an axis of its own, where `x` has it within the axis of the columns that it is next to."""
+    if GATE not in labels:
+        return x
+    at = labels.index(GATE)
+    is_outer = at + 1 < len(labels) and labels[at + 1] == max(labels)  # The columns have the highest label.
+    axis = at if is_outer else at - 1
+    half = x.shape[axis] // 2
+    return x.reshape(*x.shape[:axis], *((2, half) if is_outer else (half, 2)), *x.shape[axis + 1 :])
+
+
+def chain_labels(stages: Sequence[Stage]) -> list[Labels]:
+    return [labels for i, stage in enumerate(stages) for labels in stage.labels.flat[i > 0 :]]
+
+
 def chained(stages: Sequence[Stage], flat: Sequence[T]) -> Iterator[tuple[Stage, list[T]]]:
     """Each stage with its arrays. Those of a later one lack its lhs, which is the result of the one before."""
     counts = [len(stage.labels.flat) - (i > 0) for i, stage in enumerate(stages)]

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jaxgemm._core.epilogue import Packing
 from jaxgemm._epilogue import activations
 from jaxgemm._epilogue.activations import Activation
-from jaxgemm._fused.stage import Arrays, Stage, width
+from jaxgemm._fused.stage import Arrays, Stage, unpacked, width
 from jaxgemm._ops import arguments, fusing
 from jaxgemm._product.options import sum_dtype
 from jaxgemm._product.sharding import vary_together
@@ -78,14 +78,14 @@ def cached(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def on_arrays(form: Form, *trees: Any) -> Any:
         leaves, tree = jax.tree.flatten(trees)
-        return function(form, *tree.unflatten(vary_together(list(map(jnp.asarray, leaves)))))
+        return function(form, *jax.tree.unflatten(tree, vary_together(list(map(jnp.asarray, leaves)))))
 
     jitted = jax.jit(on_arrays, static_argnums=0, inline=True)
     return lambda form, *trees: (jitted if isinstance(form.activation, str) else on_arrays)(form, *trees)
 
 
 def chain(form: Form, x: jax.Array, block: Block, router: jax.Array | None = None) -> tuple[list[Stage], list[Any]]:
-    """Returns the stages, and the arrays that they take from the block and the activation.
+    """Returns the stages, and the arrays that they take from the block and the activation, not yet `unpacked`.
 
     With a `router`'s weights, the block has a leading axis of experts, and each weight scales a ragged row.
     """
@@ -145,18 +145,13 @@ class _Layers:
         form, x, k, n = self.form, jax.typeof(self.x), self.x.ndim - 1, self.x.ndim
         columns: Labels = {None: (n,), "halves": (GATE, n), "interleaved": (n, GATE)}[form.gate_layout]
 
-        def unpacked(array: jax.Array, axis: int) -> jax.Array:
-            sizes = (2 if label == GATE else array.shape[axis] // 2 for label in columns)
-            return array.reshape(*array.shape[:axis], *sizes, *array.shape[axis:][1:]) if form.gate_layout else array
-
         def function(sums: Sequence[jax.Array], biases: Sequence[jax.Array], scale: Sequence[jax.Array]) -> jax.Array:
             hidden = activations.activate(form.activation, *(_biased(x, biases[i : i + 1]) for i, x in enumerate(sums)))
             return _scaled(hidden, scale)
 
-        weights = [unpacked(w, -1 - form.trans_weights) for w in block.w_in]
         lhs = x if self.router is None else x.update(shape=(self.router.size, x.shape[-1]))
-        biases, static = [unpacked(bias, -1) for bias in block.b_in], form.options._replace(out_dtype=dtype)
-        return self._layer("activation", function, lhs, weights, biases, k, columns, static, is_scaled=True)
+        static = form.options._replace(out_dtype=dtype)
+        return self._layer("activation", function, lhs, block.w_in, block.b_in, k, columns, static, is_scaled=True)
 
     def second(self, block: Block, hidden: Any, dtype: np.dtype) -> tuple[_Layer, list[Any]]:
         def function(sums: Sequence[jax.Array], biases: Sequence[jax.Array], scale: Sequence[jax.Array]) -> jax.Array:
@@ -180,7 +175,8 @@ class _Layers:
         """`function` gets the sums, as many biases or none, and the router's weight if the layer `is_scaled`."""
         rows = (ROW,) if self._groups else tuple(range(lhs.ndim - 1))
         spec = Spec((*rows, k), (*self._groups, *self.form.stored([k], columns)), (*rows, *columns))
-        labelled: list[tuple[Any, Labels]] = [(bias, (*self._groups, *columns)) for bias in biases]
+        by_column = (*self._groups, *columns)
+        labelled = [(unpacked(bias, by_column), by_column) for bias in biases]
         bounds, sums = [], len(weights) * width(columns)
         if self.router is not None:
             bounds = [lhs.update(shape=(len(weights[0]) + 1,), dtype=np.dtype(np.int32))]
@@ -191,7 +187,7 @@ class _Layers:
             end = sums * (1 + bool(biases))
             return activations.saturate(function(inputs[:sums], inputs[sums:end], inputs[end:]), static.out_dtype)
 
-        avals = Arrays([lhs, *map(jax.typeof, weights)], [], bounds)
+        avals = Arrays([lhs, *(jax.typeof(unpacked(w, spec.rhs)) for w in weights)], [], bounds)
         stage, operands, _ = fusing.fuse(
             name, of_inputs, spec, static, avals, labelled, False, self.form.residual_name, rounds=False
         )

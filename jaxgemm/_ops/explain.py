@@ -9,9 +9,10 @@ from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxgemm._core.device import Device, as_device
-from jaxgemm._fused import planning
+from jaxgemm._fused import planning, summed
 from jaxgemm._fused.gathered import arrays_of, gathered_p
 from jaxgemm._fused.primitive import fused_p, in_parts
+from jaxgemm._fused.summed import summed_p
 from jaxgemm._planning.planner import Plan
 from jaxgemm._product.composite import MEANINGS
 from jaxgemm._product.lowering import Target, problem_of
@@ -46,8 +47,10 @@ def _plans(jaxpr: Any, device: Device) -> Iterator[Plan]:
         primitive, params, avals = equation.primitive, equation.params, [var.aval for var in equation.invars]
         parts = in_parts(params["stages"], avals) if primitive is fused_p else None
         if primitive is gathered_p:
-            target = Target(device, _is_partitioned(avals[0].sharding.mesh))
-            yield from planning.plans(params["stages"][0], target, arrays_of(avals, params["factor"]))
+            arrays = arrays_of(avals, params["factor"])
+            yield from planning.plans(params["stages"][0], _target(avals, device), arrays)
+        elif primitive is summed_p and (found := summed.plan(target=_target(avals, device), avals=avals, **params)):
+            yield found
         elif parts or primitive in MEANINGS:
             with equation.ctx.manager:
                 inner = jax.make_jaxpr(parts or functools.partial(MEANINGS[primitive], **params))(*avals).jaxpr
@@ -66,9 +69,11 @@ def _plans(jaxpr: Any, device: Device) -> Iterator[Plan]:
 def _on_device(split: Split, labels: Sequence[Labels], avals: Sequence[Any], device: Device) -> tuple[Target, Any]:
     """Where a product runs, and one device's arrays."""
     shapes = [split.sharding(own).shard_shape(aval.shape) for own, aval in zip(labels, avals, strict=True)]
-    target = Target(device, _is_partitioned(split.mesh))
-    return target, [jax.ShapeDtypeStruct(shape, aval.dtype) for shape, aval in zip(shapes, avals, strict=True)]
+    return _target(avals, device), [
+        jax.ShapeDtypeStruct(shape, aval.dtype) for shape, aval in zip(shapes, avals, strict=True)
+    ]
 
 
-def _is_partitioned(mesh: Any) -> bool:
-    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+def _target(avals: Sequence[Any], device: Device) -> Target:
+    meshes = [aval.sharding.mesh for aval in avals]
+    return Target(device, any(mesh.shape[name] > 1 for mesh in meshes for name in mesh.auto_axes))

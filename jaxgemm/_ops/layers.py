@@ -10,7 +10,7 @@ from jaxgemm._core.config import Config
 from jaxgemm._core.epilogue import Packing
 from jaxgemm._epilogue.activations import Activation
 from jaxgemm._fused.primitive import fused
-from jaxgemm._fused.stage import RESIDUAL_NAME
+from jaxgemm._fused.stage import RESIDUAL_NAME, chain_labels, unpacked
 from jaxgemm._ops import arguments, blocks
 from jaxgemm._ops.blocks import Block, Form, Projections
 from jaxgemm._planning.planner import Backend
@@ -93,4 +93,4 @@ def mlp(
 @blocks.cached
 def _run(form: Form, x: jax.Array, block: Block) -> Any:
     stages, arrays = blocks.chain(form, x, block)
-    return fused(stages, x, *arrays)[0]
+    return fused(stages, *map(unpacked, [x, *arrays], chain_labels(stages)))[0]

@@ -22,7 +22,7 @@ class Rates(NamedTuple):
     launch: float = 1.94
     cluster_launch: float = 0.799
     extra_kernel: float = 1.31
-    table: float = 6.58  # Computing a ragged schedule.
+    table: float = 2.3  # Computing a ragged schedule.
     step: float = 0.0869  # The least that a K step takes.
     multiply: float = 0.0209  # Per K step and 1024 accumulator elements.
     load: float = 0.00493  # Per KiB that one block fetches from the L2 cache.
@@ -45,6 +45,8 @@ class Rates(NamedTuple):
     crossing: float = 0.0  # Per chunk, for a reduction across warps.
     spilling: float = 0.0  # Per tile, where operands and crossings overflow the registers that a large tile leaves.
     swapped: float = 0.0  # The surcharge on a dense step with `swap`.
+    gather: float = 0.0017  # More per step and KiB of gathered rows.
+    pingpong_gather: float = 0.0027  # And more again.
 
 
 RATES = Rates()
@@ -85,6 +87,8 @@ def hopper_microseconds(problem: Problem, config: Config, device: Device) -> flo
     least = r.step + r.latency / (c.stages - 1 - c.pingpong + 0.5)
     step = _overlapped(r.core_sharpness, least, r.multiply * height * c.block_n / 1024, load)
     step *= 1 + r.paired_pingpong * (is_dense and c.pingpong and c.cluster_size > 1) + r.swapped * (is_dense and c.swap)
+    if p.gathered:
+        step += (c.block_n if p.gathered == "rhs" else height) / 8 * (r.gather + c.pingpong * r.pingpong_gather)
     if p.structure == "ragged_k":
         loop = (p.mean_k / block_k(p) + 0.5) / c.split_k * step
         loop = _overlapped(r.core_sharpness, loop, r.partial_step * (c.block_m + c.block_n) / 64)
@@ -96,7 +100,7 @@ def hopper_microseconds(problem: Problem, config: Config, device: Device) -> flo
     chunk += r.instruction * instructions.count(g.epilogue) * g.chunk_width / 64
     pressure = sum(len(g.streams(port)) for port in g.epilogue.operands if port.is_matrix) + 2 * g.crossings
     chunk += r.crossing * g.crossings
-    loop += r.spilling * max(pressure - 1, 0) ** 2 * (math.prod(g.acc_shape) > 128 * 128)
+    loop += r.spilling * max(pressure - 1, 0) ** 2 * (math.prod(g.acc_shape) > 128 * (96 if pressure > 3 else 128))
     store = r.tile + g.chunks * chunk * height / c.block_m
     tile = (loop + _overlapped(r.core_sharpness, loop, store)) / 2 if c.pingpong else loop + store
     turns = math.ceil(waves) if is_dense or waves <= 1 else waves + r.tail
@@ -117,8 +121,8 @@ def repays_copies(problem: Problem, config: Config, device: Device) -> bool:
 
 
 def gather_microseconds(problem: Problem) -> float:
-    """Of copying the rows that the kernel would gather."""
-    return RATES.extra_kernel + 2 * RATES.memory * _megabytes(problem)[problem.gathered == "rhs"]
+    """Of copying the rows that the kernel would gather. Their source is several times smaller."""
+    return RATES.extra_kernel + 1.3 * RATES.memory * _megabytes(problem)[problem.gathered == "rhs"]
 
 
 def _copy_microseconds(p: Problem) -> float:

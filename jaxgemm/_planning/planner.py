@@ -7,13 +7,15 @@ from collections.abc import Iterable
 from typing import Literal
 
 from jaxgemm._backends.hopper import limits
-from jaxgemm._backends.hopper.geometry import Geometry, is_tf32, operand_dtype
+from jaxgemm._backends.hopper.geometry import Geometry, is_tf32, needs_rescaling, operand_dtype
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
 from jaxgemm._core.epilogue import Program
+from jaxgemm._core.integers import cdiv
 from jaxgemm._core.problem import Problem, Side
 from jaxgemm._planning import cost
 from jaxgemm._planning.candidates import alone, candidates
+from jaxgemm._schedules.tile import BLOCK_K
 
 Backend = Literal["hopper", "xla"]
 
@@ -140,6 +142,18 @@ def plan_gather(copying: Plan, side: Side, device: Device) -> Plan:
     if with_copy < cost.hopper_microseconds(problem, best, device):
         return dataclasses.replace(copying, reason=f"{copying.reason}, and copying the gathered rows first is faster")
     return dataclasses.replace(copying, problem=problem, config=best)
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_sum(term: Problem, device: Device, backend: Backend | None, partitioned: bool) -> Plan | None:
+    """Plans two products like `term` as one, unless they had better run apart."""
+    problem = dataclasses.replace(term, k=2 * cdiv(term.k, BLOCK_K) * BLOCK_K, terms=2)
+    if backend == "xla" or term.is_empty or _why_no_kernel(problem, device, partitioned) or needs_rescaling(term):
+        return None
+    best = _fastest(problem, device, candidates(problem, device))
+    if backend is None and term.structure == "dense" and not cost.repays_copies(term, best, device):
+        return None
+    return Plan(problem, "hopper", best, "model", "the kernel sums two products in one pass")
 
 
 def _in_fixed_order(problem: Problem, device: Device, configs: list[Config]) -> list[Config]:

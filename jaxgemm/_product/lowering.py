@@ -71,28 +71,36 @@ def lower(
     platform: str, ctx: Any, operands: Sequence[Any], backend: Backend | None, compute: Callable[..., Any]
 ) -> Any:
     """Lowers `compute(target, *operands)`, which sees one device's arrays, with no mesh and no varying axes."""
-    context, avals = ctx.module_context.axis_context, ctx.avals_in
-    if hasattr(context, "mesh"):
-        partitioned = any(size > 1 for name, size in context.mesh.shape.items() if name not in context.manual_axes)
-    else:
-        partitioned = getattr(context, "num_devices", 1) > 1
-
-    meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)]
-    known = (mesh.abstract_device for mesh in meshes if mesh.abstract_device is not None)
-    abstract = next((device for device in known if device.device_kind != "cpu"), None)
-    target = Target(_device(platform, abstract, backend), partitioned)
+    target, mesh = target_of(platform, ctx, backend), AbstractMesh((), (), abstract_device=_abstract_device(ctx))
 
     def bare(avals: Sequence[Any]) -> list[Any]:
         return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
 
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=abstract)), standard_promotion():
-        ctx = ctx.replace(avals_in=bare(avals), avals_out=bare(ctx.avals_out))
+    with jax.sharding.use_abstract_mesh(mesh), standard_promotion():
+        ctx = ctx.replace(avals_in=bare(ctx.avals_in), avals_out=bare(ctx.avals_out))
         return mlir.lower_fun(lambda *arrays: jax.tree.leaves(compute(target, *arrays)))(ctx, *operands)
 
 
-def on_mesh(mesh: Any) -> Any:
-    """The context for lowering a function of arrays whose types have `mesh`."""
-    return jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh() if mesh.empty else mesh)
+def lower_whole(ctx: Any, operands: Sequence[Any], compute: Callable[..., Any]) -> Any:
+    """Lowers `compute(*operands)`, which sees the arrays as they are typed."""
+    meshes = (aval.sharding.mesh for aval in ctx.avals_in)
+    with jax.sharding.use_abstract_mesh(next((x for x in meshes if not x.empty), jax.sharding.get_abstract_mesh())):
+        return mlir.lower_fun(compute)(ctx, *operands)
+
+
+def target_of(platform: str, ctx: Any, backend: Backend | None) -> Target:
+    context = ctx.module_context.axis_context
+    if hasattr(context, "mesh"):
+        partitioned = any(size > 1 for name, size in context.mesh.shape.items() if name not in context.manual_axes)
+    else:
+        partitioned = getattr(context, "num_devices", 1) > 1
+    return Target(_device(platform, _abstract_device(ctx), backend), partitioned)
+
+
+def _abstract_device(ctx: Any) -> Any:
+    meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in ctx.avals_in)]
+    known = (mesh.abstract_device for mesh in meshes if mesh.abstract_device is not None)
+    return next((device for device in known if device.device_kind != "cpu"), None)
 
 
 def _device(platform: str, abstract: Any, backend: Backend | None) -> Device:

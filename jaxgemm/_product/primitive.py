@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from jaxgemm._product import lowering
 from jaxgemm._product.options import Options
@@ -96,8 +96,7 @@ def _lower(platform: str, ctx: Any, *operands: Any, spec: Spec, options: Options
     def local(*shards: jax.Array) -> list[jax.Array]:
         return [lax.psum(product_p.bind(*shards, spec=spec, options=options), split.summed)]
 
-    with jax.sharding.use_abstract_mesh(split.mesh):
-        return mlir.lower_fun(split.on_shards(local, spec.operands, [spec.out]))(ctx, *operands)
+    return lowering.lower_whole(ctx, operands, split.on_shards(local, spec.operands, [spec.out]))
 
 
 product_p.def_abstract_eval(_abstract_eval)

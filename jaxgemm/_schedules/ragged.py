@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgemm._core.integers import Int, cdiv, div, rem
-from jaxgemm._schedules.groups import largest_first, take
+from jaxgemm._schedules.groups import count_up_to, largest_first, take
 from jaxgemm._schedules.tile import Schedule, Table, Tile
 
 # Places in a table, past the fields of its first tile.
@@ -114,7 +114,7 @@ class RaggedM(_Tabulated):
         firsts = jnp.cumsum(counts, dtype=jnp.int32) - counts
 
         def locate(row_tile: jax.Array) -> tuple[RaggedM.Segment, jax.Array]:
-            found = jnp.searchsorted(firsts, row_tile, side="right", method="scan_unrolled").astype(jnp.int32) - 1
+            found = count_up_to(firsts, row_tile) - 1
             return segment(found), take(firsts, found)
 
         return self.tiles(index, locate, firsts[-1] + counts[-1])

@@ -66,7 +66,7 @@ class _Plan:
         @pl.loop(0, self.width, step=THREADS)
         def store(first: Int) -> None:
             expert = first + warps.thread()
-            total = sum(self._by_warp(counters, expert))
+            total = sum(self._by_warp(counters, expert), warps.zeros())
             scatter(results[0], lax.axis_index("block") * self.width + expert, total)
 
     def place(self, arrays: Sequence[Ref], results: Sequence[Ref], counters: Ref, exchange: Ref) -> None:
@@ -78,7 +78,9 @@ class _Plan:
         def start_experts(i: Int, lower: jax.Array) -> jax.Array:
             expert = i * THREADS + warps.thread()
             by_warp = self._by_warp(counters, expert)
-            earlier, total = (warps.zeros(), sum(by_warp)) if counts is None else self._sum_blocks(counts, expert)
+            earlier, total = (
+                (warps.zeros(), sum(by_warp, warps.zeros())) if counts is None else self._sum_blocks(counts, expert)
+            )
             start, all_of_them = warps.scan(total, exchange)
             scatter(bounds, jnp.where(lax.axis_index("block") == 0, expert + 1, -1), lower + start + total)
             for warp in range(WARPS):

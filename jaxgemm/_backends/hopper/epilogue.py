@@ -93,7 +93,8 @@ class Finisher:
             if isinstance(result, Partials):
                 result.write(part, chunk, *own)
                 continue
-            if self.masks_rows and g.problem.epilogue:  # Rows in no group stay zero, whatever is made of zero.
+            if self.masks_rows and g.problem.epilogue and not g.problem.skips_dead_rows:
+                # Rows in no group stay zero, whatever is made of zero.
                 own = [jnp.where(part.tile.k_size > 0, x, jnp.zeros((), x.dtype)) for x in own]
             stored.append((result, result.rounded(own)))
 

@@ -26,7 +26,7 @@ from jaxgemm._schedules.tile import Schedule, Table
 
 def launch(
     schedule: Schedule,
-    lhs: jax.Array,
+    lhs: Sequence[jax.Array],
     rhs: Sequence[jax.Array],
     tokens: jax.Array | None,
     operands: Sequence[jax.Array],
@@ -49,12 +49,13 @@ def launch(
             interpreted=interpreted,
             multicast_axis="cluster" if shared_by > 1 else None,
             is_gathered=problem.gathered == side,
+            second_term=problem.k // 2 if problem.terms == 2 else None,
         )
 
     queue = RoundRobin(workers) if table is None else FirstCome(workers, clustered, interpreted)
     lhs_ring = operand("lhs", config.block_m, not problem.trans_lhs, config.cluster_n)
     rhs_ring = operand("rhs", config.block_n, problem.trans_rhs, config.cluster_m)
-    if len(rhs) == 2:
+    if len(rhs) > len(lhs):
         rhs_ring = dataclasses.replace(rhs_ring, turns=2, offset=problem.out_n * bool(geometry.epilogue.packing))
     counts = table is not None and not interpreted  # Blocks draw their tiles from a counter in the table.
 
@@ -62,7 +63,7 @@ def launch(
         (lhs, rhs, tokens, table), (lhs_scratch, rhs_scratch, queue_scratch, barriers) = read, scratch
         table = written if counts else table
         own_queue = queue.bind(None if table is None else table.at[COUNTER], queue_scratch)
-        rings = lhs_ring.bind([lhs], tokens, lhs_scratch), rhs_ring.bind(rhs, tokens, rhs_scratch)
+        rings = lhs_ring.bind(lhs, tokens, lhs_scratch), rhs_ring.bind(rhs, tokens, rhs_scratch)
         block = Block(schedule, geometry, table, own_queue, *rings, finisher, *barriers)
         warpgroup = lax.axis_index("warpgroup")
         when(warpgroup == CONSUMERS)(block.produce)

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import mosaic, threads
 from jaxgemm._backends.hopper.geometry import PANEL_BYTES, SLAB
-from jaxgemm._backends.hopper.mosaic import Ref
+from jaxgemm._backends.hopper.mosaic import Ref, either
 from jaxgemm._backends.hopper.panels import Panels
 from jaxgemm._core.integers import Int, div
 from jaxgemm._schedules.tile import BLOCK_K
@@ -31,6 +31,7 @@ class Operand:
     k_minor: bool
     multicast_axis: str | None
     is_gathered: bool
+    second_term: int | None  # Where along K the second array takes over, in a sum of two products.
     turns: int = 1
     offset: int = 0
     arrays: Sequence[Ref] = ()
@@ -58,6 +59,15 @@ class Operand:
 
         Only one array with K as its minor axis may be loaded short of its whole extent.
         """
+        if self.second_term is not None:
+            first, second = (dataclasses.replace(self, arrays=[x], second_term=None).load for x in self.arrays)
+            later = k_start - self.second_term
+            either(
+                later < 0,
+                lambda: first(slot, barrier, matrix, start, k_start, extent),
+                lambda: second(slot, barrier, matrix, start, later, extent),
+            )
+            return
         stages, size = self.stages, extent // self.copies
         for i in range(self.copies):
             along = pl.ds(div(start, self.turns) + i // self.turns * size + i % self.turns * self.offset, size)

@@ -17,6 +17,7 @@ from jaxgemm._core.config import Config
 from jaxgemm._core.epilogue import Port
 from jaxgemm._core.gathered import Gathered, source_of
 from jaxgemm._core.problem import Problem
+from jaxgemm._core.sequences import grouped
 from jaxgemm._schedules import schedule_for
 
 
@@ -32,8 +33,8 @@ def run(
 ) -> list[jax.Array]:
     """Computes the product, or each result of its epilogue, from arrays laid out as `Problem` describes.
 
-    `factors` are lhs and rhs, of which a gate that is not packed has two. An epilogue alone has none.
-    One is `Gathered` if the problem says so. `bounds` has one array if the problem is ragged.
+    `factors` are each term's lhs and rhs, of which a gate that is not packed has two. An epilogue alone
+    has none. One is `Gathered` if the problem says so. `bounds` has one array if the problem is ragged.
     """
     if needs_rescaling(problem):
         half, wide, factors = np.dtype(jnp.float16), int(problem.rhs_dtype == jnp.float32), list(factors)
@@ -45,7 +46,10 @@ def run(
     with jax.enable_x64(False):
         staged, tokens = problem, next((x.tokens for x in factors if isinstance(x, Gathered)), None)
         if factors := list(map(source_of, factors)):
-            staged, lhs, rhs, bounds = copies.factors(problem, factors[0], factors[1:], bounds)
+            lhs, rhs = list[jax.Array](), list[jax.Array]()
+            for term in grouped(factors, [len(factors) // problem.terms] * problem.terms):
+                staged, own_lhs, own_rhs, bounds = copies.factors(problem, term[0], term[1:], bounds)
+                lhs, rhs = [*lhs, own_lhs], [*rhs, *own_rhs]
         schedule, geometry = schedule_for(staged, config), Geometry(staged, config)
         ports = problem.epilogue.operands if problem.epilogue else ()
         operands = [x for port, whole in zip(ports, operands, strict=True) for x in _operand(geometry, port, whole)]
