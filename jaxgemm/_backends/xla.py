@@ -89,9 +89,7 @@ def sum_rows(x: jax.Array, index: jax.Array) -> jax.Array:
         return jnp.zeros((len(index), x.shape[1]), x.dtype)
 
     def term(rows: jax.Array) -> jax.Array:
-        return jnp.where(
-            lax.broadcast_in_dim(rows, (len(rows), x.shape[1]), (0,)) < len(x), take(x, rows), jnp.zeros((), x.dtype)
-        ).astype(_sum_dtype(x.dtype))
+        return jnp.where(rows[:, None] < len(x), take(x, rows), jnp.zeros((), x.dtype)).astype(_sum_dtype(x.dtype))
 
     def add(j: jax.Array, total: jax.Array) -> jax.Array:
         return total + term(index[:, j])

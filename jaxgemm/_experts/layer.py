@@ -19,6 +19,7 @@ from jaxgemm._experts.sort import sort
 from jaxgemm._fused import gathered, linear
 from jaxgemm._fused.primitive import one_by_one
 from jaxgemm._fused.stage import Stage, chain_labels, unpacked
+from jaxgemm._planning.planner import Backend
 from jaxgemm._product import composite, lowering, rows
 from jaxgemm._product.sharding import vary_together
 from jaxgemm._product.spec import GROUP, ROW, Labels
@@ -49,11 +50,12 @@ def _chain(stages: Sequence[Stage], operands: Sequence[jax.Array]) -> tuple[Indi
 
 def _run(*operands: jax.Array, stages: Sequence[Stage]) -> list[jax.Array]:
     indices, arrays = _chain(stages, operands)
-    return [rows.combine(one_by_one(stages, *arrays, run=gathered.run)[0], *indices)]
+    return [rows.combine(one_by_one(stages, *arrays, run=gathered.run)[0], *indices, stages[0].options.backend)]
 
 
 def _linearize(stages: Sequence[Stage], operands: Sequence[jax.Array], wanted: Sequence[bool]) -> tuple[Any, Partial]:
     (indices, arrays), places = _chain(stages, operands), _places(stages)
+    backend = stages[0].options.backend
     (results,), pull = linear.linearize(stages, arrays, [wanted[i] for i in places], rebuilds=True)
 
     # A weight is saved as it came. Reshaped, it would be a new array, which a scan would stack.
@@ -67,14 +69,19 @@ def _linearize(stages: Sequence[Stage], operands: Sequence[jax.Array], wanted: S
         terms = [
             [x for i, x in zip(places, by_row, strict=True) if i == own and x is not None] for own in range(len(avals))
         ]
-        return [_gradient(i, avals[i], indices, sum(own[1:], own[0])) if own else None for i, own in enumerate(terms)]
+        return [
+            _gradient(i, avals[i], indices, sum(own[1:], own[0]), backend) if own else None
+            for i, own in enumerate(terms)
+        ]
 
-    return [rows.combine(results, *indices)], Partial(pull_layer, [originals.get(id(x), x) for x in leaves], indices)
+    return [rows.combine(results, *indices, backend)], Partial(
+        pull_layer, [originals.get(id(x), x) for x in leaves], indices
+    )
 
 
-def _gradient(place: int, like: Any, indices: Indices, of_chain: jax.Array) -> jax.Array:
+def _gradient(place: int, like: Any, indices: Indices, of_chain: jax.Array, backend: Backend | None) -> jax.Array:
     if place == _X:
-        return rows.combine(of_chain, *indices)
+        return rows.combine(of_chain, *indices, backend)
     return (
         (rows.unsort(of_chain[:, None], *indices) if place == _WEIGHTS else of_chain)
         .reshape(like.shape)

@@ -38,7 +38,7 @@ def _by_comparison(ids: jax.Array, *weights: jax.Array, experts: int, backend: A
     slots = jnp.where(in_order < experts, slots, size)
     positions = jnp.full_like(keys, size).at[slots].set(numbers, mode="drop")
     bounds = count_up_to(in_order, jnp.arange(-1, experts, dtype=jnp.int32))
-    moved = [rows.dispatch(x.reshape(size, 1), slots, positions[:, None]).ravel() for x in weights]
+    moved = [rows.dispatch(x.reshape(size, 1), slots, positions[:, None], backend).ravel() for x in weights]
     tokens = slots // max(ids.shape[1], 1)
     wide = [x.astype(sum_dtype(x.dtype, x.dtype)) for x in moved]
     return [bounds, tokens, positions.reshape(ids.shape), *wide]
@@ -46,8 +46,7 @@ def _by_comparison(ids: jax.Array, *weights: jax.Array, experts: int, backend: A
 
 def _lower(platform: str, ctx: Any, *operands: Any, experts: int, backend: Backend | None) -> Any:
     def compute(target: lowering.Target, ids: jax.Array, *weights: jax.Array) -> Sequence[jax.Array]:
-        has_kernel = target.device.is_hopper and not target.partitioned and backend != "xla"
-        if not (has_kernel and limits.can_sort(ids.size, experts, [x.dtype for x in weights])):
+        if not (target.allows_kernels(backend) and limits.can_sort(ids.size, experts, [x.dtype for x in weights])):
             return _by_comparison(ids, *weights, experts=experts, backend=backend)
         from jaxgemm._backends.hopper import counting
 

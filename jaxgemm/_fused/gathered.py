@@ -21,7 +21,7 @@ from jaxgemm._product.sharding import vary_together
 def run(stage: Stage, *arrays: Any) -> list[jax.Array]:
     """`fused([stage], *arrays)`, where any array may be `Gathered`."""
     factor = next((i for i, x in enumerate(stage.arrays(arrays).factors) if isinstance(x, Gathered)), None)
-    flat = [source_of(x) if i == factor else rows.copied(x) for i, x in enumerate(arrays)]
+    flat = [source_of(x) if i == factor else rows.copied(x, stage.options.backend) for i, x in enumerate(arrays)]
     if factor is None:
         return fused([stage], *flat)
     flat += [arrays[factor].tokens, arrays[factor].positions]
@@ -34,7 +34,7 @@ def arrays_of(operands: Sequence[Any], factor: int) -> list[Any]:
 
 
 def _copy_first(*operands: jax.Array, stages: Sequence[Stage], factor: int) -> list[jax.Array]:
-    return fused(stages, *map(rows.copied, arrays_of(operands, factor)))
+    return fused(stages, *(rows.copied(x, stages[0].options.backend) for x in arrays_of(operands, factor)))
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, stages: Sequence[Stage], factor: int) -> Any:

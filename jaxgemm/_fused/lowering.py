@@ -18,7 +18,7 @@ def run(stage: Stage, spare: frozenset[int], target: Target, *arrays: Any) -> li
     choose = planning.plan if stage.products else planning.plan_alone
     plan = None if lowering.is_symbolic(arrays) else choose(stage, target, arrays, spare)
     if not (plan and plan.problem.gathered):
-        arrays = tuple(map(rows.copied, arrays))
+        arrays = tuple(rows.copied(x, stage.options.backend) for x in arrays)
     if plan and plan.problem.epilogue:
         results = _in_kernel(stage, plan, target, arrays)
     elif stage.products:

@@ -25,8 +25,8 @@ def suits(stage: Stage, target: Target, arrays: Sequence[jax.Array]) -> bool:
     """For a stage with no product."""
     space, turned, program = stage.space, _turned(stage), stage.program
     return (
-        target.device.is_hopper
-        and not (target.partitioned or stage.options.backend == "xla" or stage.labels.bounds)
+        target.allows_kernels(stage.options.backend)
+        and not stage.labels.bounds
         and [result.labels for result in stage.results] == [space]
         and all(labels in ((), space) or turns for labels, turns in zip(stage.operands, turned, strict=True))
         and {*program.dtypes, stage.results[0].dtype} <= {BF16, F16, F32}

@@ -42,7 +42,7 @@ def sort_by_expert(
     Args:
       expert_ids: As in `moe`, like `expert_offset`.
       num_experts: The number of local experts.
-      backend: `"xla"` for XLA's sort, even where there is a kernel.
+      backend: `"xla"` rules out the kernels, here and in `dispatch` and `combine`.
 
     >>> routing = jaxgemm.sort_by_expert(jnp.array([[2, 0], [0, -1]]), 3)
     >>> routing.group_sizes.tolist(), routing.tokens.tolist(), routing.positions.tolist()
@@ -50,21 +50,22 @@ def sort_by_expert(
     """
     if not (isinstance(num_experts, int | np.integer) and 0 <= num_experts <= _MAX_ID):
         raise ValueError(f"num_experts must be a static integer from 0 to {_MAX_ID}, got {num_experts!r}")
-    backend = arguments.static_options(None, None, backend, None).backend
-    return _sort_by_expert(Choices.of(expert_ids, expert_offset), int(num_experts), backend)
+    return _sort_by_expert(Choices.of(expert_ids, expert_offset), int(num_experts), arguments.as_backend(backend))
 
 
-def dispatch(x: ArrayLike, routing: Routing) -> jax.Array:
+def dispatch(x: ArrayLike, routing: Routing, *, backend: Backend | None = None) -> jax.Array:
     """Copies each token of `x [..., H]` to its rows, as `[T * top_k, H]`. Rows of no expert are zero.
 
     >>> routing = jaxgemm.sort_by_expert(jnp.array([[2, 0], [0, -1]]), 3)
     >>> jaxgemm.dispatch(jnp.array([[1.0], [5.0]]), routing).ravel().tolist()
     [1.0, 5.0, 1.0, 0.0]
     """
-    return _dispatch(arguments.as_array("x", x), _checked(routing))
+    return _dispatch(arguments.as_array("x", x), _checked(routing), arguments.as_backend(backend))
 
 
-def combine(rows: ArrayLike, routing: Routing, weights: ArrayLike | None = None) -> jax.Array:
+def combine(
+    rows: ArrayLike, routing: Routing, weights: ArrayLike | None = None, *, backend: Backend | None = None
+) -> jax.Array:
     """Adds up each token's `rows [T * top_k, H]`, times any `weights [..., top_k]`, as `[..., H]`.
 
     The sum is in at least float32 and in a fixed order. Rows of no expert are left out, whatever they hold.
@@ -74,7 +75,7 @@ def combine(rows: ArrayLike, routing: Routing, weights: ArrayLike | None = None)
     [5.0, 2.0]
     """
     weights = None if weights is None else arguments.as_array("weights", weights)
-    return _combine(arguments.as_array("rows", rows), _checked(routing), weights)
+    return _combine(arguments.as_array("rows", rows), _checked(routing), weights, arguments.as_backend(backend))
 
 
 class Choices(NamedTuple):
@@ -137,24 +138,24 @@ def _sort_by_expert(choices: Choices, experts: int, backend: Backend | None) -> 
     return Routing(jnp.diff(bounds), tokens, positions.reshape(choices.ids.shape))
 
 
-@functools.partial(jax.jit, inline=True)
-def _dispatch(x: jax.Array, routing: Routing) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="backend", inline=True)
+def _dispatch(x: jax.Array, routing: Routing, backend: Backend | None) -> jax.Array:
     check_arrays("dispatch", x, routing)
     tokens, positions = _indices(routing)
     if not x.ndim or x.shape[:-1] != routing.positions.shape[:-1]:
         raise ValueError(f"x must be [..., H] for tokens of shape {routing.positions.shape[:-1]}, got shape {x.shape}")
-    return moves.dispatch(x.reshape(len(positions), x.shape[-1]), tokens, positions)
+    return moves.dispatch(x.reshape(len(positions), x.shape[-1]), tokens, positions, backend)
 
 
-@functools.partial(jax.jit, inline=True)
+@functools.partial(jax.jit, static_argnames="backend", inline=True)
 @standard_promotion()
-def _combine(rows: jax.Array, routing: Routing, weights: jax.Array | None) -> jax.Array:
+def _combine(rows: jax.Array, routing: Routing, weights: jax.Array | None, backend: Backend | None) -> jax.Array:
     check_arrays("combine", rows, routing, weights)
     (tokens, positions), shape = _indices(routing), routing.positions.shape
     if rows.ndim != 2 or len(rows) != len(tokens):
         raise ValueError(f"rows must be [T * top_k, H] with {len(tokens)} rows, got shape {rows.shape}")
     if weights is None:
-        return moves.combine(rows, tokens, positions).reshape(*shape[:-1], rows.shape[1])
+        return moves.combine(rows, tokens, positions, backend).reshape(*shape[:-1], rows.shape[1])
     weights = jnp.where(positions < len(rows), checked_weights("weights", weights, shape).reshape(positions.shape), 0)
     wide = sum_dtype(rows.dtype, weights.dtype)
     total = (moves.unsort(rows, tokens, positions).astype(wide) * weights.astype(wide)[..., None]).sum(1)

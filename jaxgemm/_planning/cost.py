@@ -97,8 +97,10 @@ def hopper_microseconds(problem: Problem, config: Config, device: Device) -> flo
 
     unaligned = sum(not is_addressable(p.out_n, dtype) for dtype in g.stream_dtypes)
     chunk = len(g.stream_dtypes) * r.store + r.store_wait / g.store_slots + r.unaligned_store * unaligned
+    chunk *= g.chunk_width / 64 if p.gathered else 1
     chunk += r.instruction * instructions.count(g.epilogue) * g.chunk_width / 64
-    pressure = sum(len(g.streams(port)) for port in g.epilogue.operands if port.is_matrix) + 2 * g.crossings
+    loaded = sum(1 + port.packed for port in g.epilogue.operands if port.is_matrix)
+    pressure = loaded + 2 * g.crossings + bool(p.gathered)
     chunk += r.crossing * g.crossings
     loop += r.spilling * max(pressure - 1, 0) ** 2 * (math.prod(g.acc_shape) > 128 * (96 if pressure > 3 else 128))
     store = r.tile + g.chunks * chunk * height / c.block_m

@@ -127,19 +127,12 @@ def plan_gather(copying: Plan, side: Side, device: Device) -> Plan:
         return copying
     if copying.origin == "caller":
         return copying if limits.why_not_config(problem, config) else dataclasses.replace(copying, problem=problem)
-    # These must not depend on what an epilogue saves. Within them, every choice gives the same bits.
-    sums = problem.epilogue and any(port.reduction == "sum" for port in problem.epilogue.results)
-    configs = [
-        own
-        for own in candidates(problem, device)
-        if own.split_k == config.split_k
-        and not (sums and Geometry(problem, own).summing_order != Geometry(problem, config).summing_order)
-    ]
+    configs = [own for own in candidates(problem, device) if own.split_k == config.split_k]  # For equal bits.
     if not configs:
         return copying
     best = _fastest(problem, device, configs)
     with_copy = cost.hopper_microseconds(copying.problem, config, device) + cost.gather_microseconds(problem)
-    if with_copy < cost.hopper_microseconds(problem, best, device):
+    if with_copy < 0.99 * cost.hopper_microseconds(problem, best, device):  # A tie is not worth the memory.
         return dataclasses.replace(copying, reason=f"{copying.reason}, and copying the gathered rows first is faster")
     return dataclasses.replace(copying, problem=problem, config=best)
 

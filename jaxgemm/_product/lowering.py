@@ -26,6 +26,10 @@ class Target(NamedTuple):
     def planned_device(self, options: Options) -> Device:
         return H100 if options.interpret and self.device.is_cpu else self.device
 
+    def allows_kernels(self, backend: Backend | None) -> bool:
+        """For the small ones around a product, which the interpreter cannot run."""
+        return self.device.is_hopper and not self.partitioned and backend != "xla"
+
     def plan(self, problem: Problem, options: Options, fused: Problem | None = None) -> planner.Plan:
         """Plans `fused` if the kernel should run that, and otherwise the bare `problem`."""
         request = self.planned_device(options), options.backend, options.config, self.partitioned

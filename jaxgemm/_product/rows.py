@@ -13,7 +13,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jaxgemm._backends import xla
+from jaxgemm._backends.hopper import limits
 from jaxgemm._core.gathered import Gathered
+from jaxgemm._planning.planner import Backend
 from jaxgemm._product import lowering
 from jaxgemm._product.sharding import vary_together
 
@@ -22,49 +24,59 @@ from jaxgemm._product.sharding import vary_together
 sum_rows_p = Primitive("jaxgemm_sum_rows")
 
 
-def dispatch(x: jax.Array, tokens: jax.Array, positions: jax.Array) -> jax.Array:
-    return _sum_rows(x, tokens[..., None], positions)
+def dispatch(x: jax.Array, tokens: jax.Array, positions: jax.Array, backend: Backend | None) -> jax.Array:
+    return _sum_rows(x, tokens[..., None], positions, backend=backend)
 
 
-def combine(rows: jax.Array, tokens: jax.Array, positions: jax.Array) -> jax.Array:
-    return _sum_rows(rows, positions, tokens[..., None])
+def combine(rows: jax.Array, tokens: jax.Array, positions: jax.Array, backend: Backend | None) -> jax.Array:
+    return _sum_rows(rows, positions, tokens[..., None], backend=backend)
 
 
-def copied(x: Any) -> Any:
+def copied(x: Any, backend: Backend | None) -> Any:
     """An array in place of gathered rows. Anything else stays as it is."""
-    return dispatch(x.source, x.tokens, x.positions) if isinstance(x, Gathered) else x
+    return dispatch(x.source, x.tokens, x.positions, backend) if isinstance(x, Gathered) else x
 
 
 def unsort(rows: jax.Array, tokens: jax.Array, positions: jax.Array) -> jax.Array:
-    """`rows[positions]`, as `[tokens, top_k, width]`."""
+    """`rows[positions]`, as `[tokens, top_k, width]`. XLA fuses it into what follows."""
     count, top_k = positions.shape
     if not positions.size:
         return jnp.broadcast_to(rows.sum(0, rows.dtype), (count, top_k, rows.shape[1]))
     is_own = positions.at[tokens].get(mode="clip") == jnp.arange(len(tokens), dtype=jnp.int32)[:, None]
     slots = tokens * top_k + jnp.argmax(is_own, axis=1).astype(jnp.int32)
-    return combine(rows, slots, positions.reshape(-1, 1)).reshape(count, top_k, -1)
+    return combine(rows, slots, positions.reshape(-1, 1), "xla").reshape(count, top_k, -1)
 
 
-def _sum_rows(*operands: jax.Array) -> jax.Array:
-    return sum_rows_p.bind(*vary_together(operands))
+def _sum_rows(*operands: jax.Array, backend: Backend | None) -> jax.Array:
+    return sum_rows_p.bind(*vary_together(operands), backend=backend)
 
 
-def _transpose(cotangent: Any, x: Any, index: jax.Array, inverse: jax.Array) -> list[Any]:
-    return [None if type(cotangent) is ad.Zero else _sum_rows(cotangent, inverse, index), None, None]
+def _transpose(cotangent: Any, x: Any, index: jax.Array, inverse: jax.Array, **params: Any) -> list[Any]:
+    return [None if type(cotangent) is ad.Zero else _sum_rows(cotangent, inverse, index, **params), None, None]
 
 
-def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None]) -> Any:
+def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
     if all(dim is None for dim in dims):
-        return sum_rows_p.bind(*operands), None
-    return _sum_rows(*(batching.bdim_at_front(x, dim, axis.size) for x, dim in zip(operands, dims, strict=True))), 0
+        return sum_rows_p.bind(*operands, **params), None
+    stacks = (batching.bdim_at_front(x, dim, axis.size) for x, dim in zip(operands, dims, strict=True))
+    return _sum_rows(*stacks, **params), 0
 
 
-def _lower(platform: str, ctx: Any, *operands: Any) -> Any:
-    return lowering.lower(platform, ctx, operands, None, lambda _, x, index, inverse: xla.sum_rows(x, index))
+def _lower(platform: str, ctx: Any, *operands: Any, backend: Backend | None) -> Any:
+    def compute(target: lowering.Target, x: jax.Array, index: jax.Array, _: jax.Array) -> jax.Array:
+        if not (target.allows_kernels(backend) and limits.can_sum_rows(x.shape, x.dtype, index.shape)):
+            return xla.sum_rows(x, index)
+        from jaxgemm._backends.hopper import rows
+
+        return rows.sum_rows(x, index)
+
+    return lowering.lower(platform, ctx, operands, backend, compute)
 
 
-sum_rows_p.def_abstract_eval(lambda x, index, _: x.update(shape=(*index.shape[:-1], x.shape[-1]), weak_type=False))
-ad.defjvp(sum_rows_p, lambda tangent, x, *indices: _sum_rows(tangent, *indices), None, None)
+sum_rows_p.def_abstract_eval(
+    lambda x, index, _, backend: x.update(shape=(*index.shape[:-1], x.shape[-1]), weak_type=False)
+)
+ad.defjvp(sum_rows_p, lambda tangent, x, *indices, backend: _sum_rows(tangent, *indices, backend=backend), None, None)
 ad.primitive_transposes[sum_rows_p] = _transpose
 batching.fancy_primitive_batchers[sum_rows_p] = _batch
-lowering.register(sum_rows_p, _lower, params=())
+lowering.register(sum_rows_p, _lower, params=("backend",))

@@ -71,7 +71,7 @@ class _Plan:
 
     def place(self, arrays: Sequence[Ref], results: Sequence[Ref], counters: Ref, exchange: Ref) -> None:
         (ids, counts, *weights), (bounds, tokens, positions, *moved) = arrays, results
-        slots, keys = self._slots(), self._keys(ids)
+        slots, keys = warps.numbered(self.rounds), self._keys(ids)
         values = [div(slots, self.top_k), *(gather(x, slots).astype(jnp.float32) for x in weights)]
         numbers = self._number(keys, counters)
 
@@ -101,13 +101,10 @@ class _Plan:
 
         store(slots, keys, numbers, *values)
 
-    def _slots(self) -> jax.Array:
-        run = lax.axis_index("block") * WARPS + warps.warp(self.rounds)
-        return run * (self.rounds * LANES) + warps.lane(self.rounds)
-
     def _keys(self, ids: Ref) -> jax.Array:
-        found = gather(ids, self._slots())
-        return jnp.where((self._slots() < self.size) & (found >= 0) & (found < self.experts), found, self.experts)
+        slots = warps.numbered(self.rounds)
+        found = gather(ids, slots)
+        return jnp.where((slots < self.size) & (found >= 0) & (found < self.experts), found, self.experts)
 
     def _counter(self, key: jax.Array) -> jax.Array:
         return jnp.where(key < self.experts, warps.warp() * self.width + key, -1)

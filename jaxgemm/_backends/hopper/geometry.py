@@ -175,8 +175,9 @@ class Geometry:
     def unrolled_chunks(self) -> int:
         """Chunks per turn of the epilogue's loop. Long code misses the instruction cache, and compiles slowly."""
         each = (instructions.count(self.epilogue) + len(self.stream_dtypes)) * self.chunk_width / 2
-        # Looping takes moves between registers, which only a long K hides.
-        if self.chunks * each <= _UNROLLED_INSTRUCTIONS * (1.4 if self.problem.k <= 1024 else 1):
+        # Looping takes moves between registers, which show after a short K, or with no partner to hide them.
+        is_exposed = self.problem.k <= 1024 or (self.problem.structure == "ragged_m" and not self.config.pingpong)
+        if self.chunks * each <= _UNROLLED_INSTRUCTIONS * (1.4 if is_exposed else 1):
             return self.chunks
         divisors = (n for n in range(2, self.chunks) if self.chunks % n == 0)
         return max((n for n in divisors if 2 * n * each <= _UNROLLED_INSTRUCTIONS), default=1)
@@ -203,7 +204,12 @@ class Geometry:
 
     @property
     def _nominal_width(self) -> int:
-        """A panel of 32-bit values if all are such. A sum's order, though, must not depend on the other results."""
+        """A panel of 32-bit values if all are such. A sum's order, though, must not depend on the other results.
+
+        Only an expert layer gathers, and its forward pass has no sums. Narrow chunks buy it another stage.
+        """
+        if self.problem.gathered and len(self.stream_dtypes) > 2 and (self.config.swap or self.config.pingpong):
+            return 32
         sums = any(port.reduction == "sum" for port in self.epilogue.results)
         return 32 if {dtype.itemsize for dtype in self.stream_dtypes} == {4} and not sums else 64
 

@@ -14,7 +14,9 @@ from jaxgemm._backends.hopper.geometry import (
     F32,
     GATHERED_ROWS,
     SLAB,
+    TMA_ALIGNMENT,
     Geometry,
+    is_addressable,
     is_tf32,
     needs_rescaling,
     operand_dtype,
@@ -59,6 +61,19 @@ def can_gather(problem: Problem) -> bool:
 def can_sort(choices: int, experts: int, weights: Sequence[np.dtype]) -> bool:
     """Each block reads a count for every block and expert, so past these sizes XLA's sort is faster."""
     return 0 < choices <= 2**22 and 0 < experts <= 2048 and set(weights) <= {BF16, F16, F32}
+
+
+def can_sum_rows(shape: Sequence[int], dtype: np.dtype, index: Sequence[int]) -> bool:
+    """Given the shapes of the rows and of their index. A small sum is left for XLA to fuse."""
+    if len(shape) > 2 or dtype not in (BF16, F16, F32) or not is_addressable(shape[1], dtype):
+        return False
+    pieces = max(shape[0], index[0]) * shape[1] * dtype.itemsize // TMA_ALIGNMENT
+    return (
+        2**18 <= pieces <= MAX_EXTENT
+        and 0 < index[1] <= 16
+        and shape[0] * math.prod(index) > 0
+        and math.prod(index) <= MAX_EXTENT
+    )
 
 
 def why_not_config(problem: Problem, config: Config) -> str | None:

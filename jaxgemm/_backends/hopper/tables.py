@@ -1,6 +1,7 @@
 """Works out the tiles of a ragged M in one small kernel, where XLA takes four or five."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -15,21 +16,25 @@ from jaxgemm._schedules.ragged import COLUMNS, RaggedM
 from jaxgemm._schedules.tile import Schedule
 
 _MAX_SEGMENTS = 4352  # Every block scans them all.
+_MAX_RUN = 5  # Segments that a thread reads at once.
 
 
 def table(schedule: Schedule, bounds: jax.Array | None) -> jax.Array | None:
     """The same as `schedule.table`."""
     if not isinstance(schedule, RaggedM) or schedule.segments > _MAX_SEGMENTS or schedule.max_count * COLUMNS > 2**30:
         return schedule.table(bounds)
-    rounds = cdiv(schedule.segments, THREADS)
+    run = min(cdiv(schedule.segments, THREADS), _MAX_RUN)
+    rounds = cdiv(schedule.segments, run * THREADS)
 
     def body(bounds: Ref, results: Sequence[Ref], firsts: Ref, exchange: Ref) -> None:
         segment = functools.partial(schedule.segment, functools.partial(warps.gather, bounds))
 
         def number_tiles(i: Int, earlier: jax.Array) -> jax.Array:
-            number = i * THREADS + warps.thread()
-            before, total = warps.scan(jnp.where(number < schedule.segments, segment(number).tiles, 0), exchange)
-            warps.scatter(firsts, number, earlier + before)
+            numbers = [(i * THREADS + warps.thread()) * run + j for j in range(run)]
+            counts = [jnp.where(number < schedule.segments, segment(number).tiles, 0) for number in numbers]
+            before, total = warps.scan(sum(counts, warps.zeros()), exchange)
+            for number, first in zip(numbers, itertools.accumulate([earlier + before, *counts]), strict=False):
+                warps.scatter(firsts, number, first)
             return earlier + total
 
         row_tiles = lax.fori_loop(0, rounds, number_tiles, warps.zeros())
@@ -42,9 +47,9 @@ def table(schedule: Schedule, bounds: jax.Array | None) -> jax.Array | None:
                 found = jnp.where(warps.gather(firsts, later) <= row_tile, later, found)
             return segment(found), warps.gather(firsts, found)
 
-        index = lax.axis_index("block") * THREADS + warps.thread()
+        index = warps.numbered(1)
         for column, x in enumerate(schedule.columns(index, lambda i: schedule.tiles(i, locate, row_tiles))):
             warps.scatter(results[0], index * COLUMNS + column, warps.zeros() + x)
 
     blocks, result = cdiv(schedule.max_count, THREADS), (schedule.max_count * COLUMNS, jnp.int32)
-    return warps.call("tiles", body, blocks, rounds * THREADS, bounds, [result])[0].reshape(-1, COLUMNS)
+    return warps.call("tiles", body, blocks, schedule.segments, bounds, [result])[0].reshape(-1, COLUMNS)

@@ -1,4 +1,4 @@
-"""What single threads and warps can do and Pallas cannot say: copies of scattered rows, and votes."""
+"""What single threads and warps can do and Pallas cannot say: copies of scattered rows, and single instructions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,12 @@ PIECES = plgpu.Layout.TILED(
     plgpu.Tiling(((GATHERED_ROWS, 8), (4, 8), (1,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
 )
 
-_ADDRESS = "{{.reg .u64 address; mad.wide.u32 address, $2, {pitch}, $3; mov.b64 {{$0, $1}}, address;}}"
+_ADDRESS = """{{
+  .reg .u64 address;
+  mad.wide.u32 address, $3, {size}, $4;
+  mad.wide.u32 address, $2, {pitch}, address;
+  mov.b64 {{$0, $1}}, address;
+}}"""
 _COPY = """{{
   .reg .u64 address; .reg .pred outside;
   mov.b64 address, {{$1, $2}};
@@ -30,26 +35,13 @@ _COPY = """{{
 
 
 def addresses(matrix: Ref, rows: jax.Array, cols: jax.Array) -> Sequence[jax.Array]:
-    """The low and high words of where `matrix[rows, cols]` are. Each thread has only one column.
+    """The low and high words of where `matrix[rows, cols]` are.
 
     Computed next to their copies, addresses would share a register, and each copy would wait for the last.
     """
-    like, size = plgpu.ShapeDtypeStruct(rows.shape, rows.dtype, PIECES), matrix.dtype.itemsize
-    text = _ADDRESS.format(pitch=matrix.shape[1] * size)
-
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**READ_ONLY), PIECES, PIECES), return_type=(like, like))
-    def locate(_: Any, matrix: ir.Value, rows: Any, cols: Any) -> Any:
-        i32, i64, words = *map(ir.IntegerType.get_signless, (32, 64)), ir.Type.parse("!llvm.struct<(i32, i32)>")
-        top = arith.addi(_address(matrix, i64), arith.muli(arith.extui(i64, _elements(cols)[0]), mgpu.c(size, i64)))
-        pairs = [llvm.inline_asm(words, [x, top], text, "=r,=r,r,l", has_side_effects=True) for x in _elements(rows)]
-
-        def half(i: int) -> Any:
-            own = (llvm.extractvalue(i32, pair, [i]) for pair in pairs)
-            return rows.foreach(lambda *_: next(own), create_array=True, is_signed=True)
-
-        return half(0), half(1)
-
-    return locate(matrix, rows, cols)
+    size = matrix.dtype.itemsize
+    text = _ADDRESS.format(size=size, pitch=matrix.shape[1] * size)
+    return each(text, rows, cols, array=matrix, results=[rows.dtype] * 2, layout=PIECES)
 
 
 def copy_rows(words: Sequence[jax.Array], right: int, room: jax.Array, panel: Ref) -> None:
@@ -103,16 +95,36 @@ def meet() -> None:
     plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
-def compute(text: str, x: jax.Array, layout: Any) -> jax.Array:
-    """PTX from `$1` to `$0`, for each int32 element. `layout` has one element per register."""
+def each(text: str, *xs: jax.Array, array: Ref = None, results: Sequence[Any] = (), layout: Any) -> list[jax.Array]:
+    """Runs PTX for each element of 32-bit arrays, in a `layout` that has one per register.
 
-    def apply(element: ir.Value, _: Any) -> ir.Value:
-        return llvm.inline_asm(element.type, [element], text, "=r,r", has_side_effects=True)
+    Its operands are the `results`, which have these dtypes, then `xs`, and then the address of any `array`.
+    """
+    likes, refs = (
+        [plgpu.ShapeDtypeStruct(xs[0].shape, dtype, layout) for dtype in results],
+        [array] * (array is not None),
+    )
+    access = plgpu.RefType(**READ_ONLY) if results else plgpu.RefType()
+    constraints = ",".join(["=&r"] * len(results) + ["r"] * len(xs) + ["l"] * len(refs))
 
-    like = plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout)
-    return plgpu.inline_mgpu(arg_types=(layout,), return_type=like)(
-        lambda _, x: x.foreach(apply, create_array=True, is_signed=True)
-    )(x)
+    @plgpu.inline_mgpu(arg_types=([layout] * len(xs), [access] * len(refs)), return_type=likes)
+    def apply(_: Any, xs: Any, refs: Any) -> Any:
+        i32, addresses = ir.IntegerType.get_signless(32), [_address(x, ir.IntegerType.get_signless(64)) for x in refs]
+        kind = {0: ir.Type.parse("!llvm.void"), 1: i32}.get(len(likes)) or llvm.StructType.get_literal(
+            [i32] * len(likes)
+        )
+        calls = [
+            llvm.inline_asm(kind, [*own, *addresses], text, constraints, has_side_effects=True)
+            for own in zip(*map(_elements, xs), strict=True)
+        ]
+
+        def result(i: int) -> Any:
+            values = (x if len(likes) == 1 else llvm.extractvalue(i32, x, [i]) for x in calls)
+            return xs[0].foreach(lambda *_: next(values), create_array=True, is_signed=mgpu.utils.is_signed(results[i]))
+
+        return list(map(result, range(len(likes))))
+
+    return apply(list(xs), refs)
 
 
 def _do(text: str, constraints: str, *operands: ir.Value) -> None:

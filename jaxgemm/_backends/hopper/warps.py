@@ -1,4 +1,4 @@
-"""Small integer kernels, in which a block is one warpgroup and an array has a value for each thread."""
+"""Small kernels, in which a block is one warpgroup and an array has a value for each thread."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import mosaic, threads
@@ -15,7 +16,12 @@ WARPS, LANES, THREADS = 4, 32, 128
 
 gather = functools.partial(mosaic.gather, layout=ROW_PER_WARP)
 scatter = functools.partial(mosaic.scatter, layout=ROW_PER_WARP)
-compute = functools.partial(threads.compute, layout=ROW_PER_WARP)
+each = functools.partial(threads.each, layout=ROW_PER_WARP)
+
+
+def compute(text: str, x: jax.Array) -> jax.Array:
+    """PTX from `$1` to `$0`."""
+    return each(text, x, results=[x.dtype])[0]
 
 
 def call(
@@ -42,6 +48,11 @@ def warp(rounds: int = 1) -> jax.Array:
 def lane(rounds: int = 1) -> jax.Array:
     """With several values for each thread, it counts on from round to round."""
     return plgpu.broadcasted_iota(jnp.int32, (WARPS, rounds * LANES), 1, layout=ROW_PER_WARP)
+
+
+def numbered(rounds: int) -> jax.Array:
+    """Numbers the values of all blocks. Each warp has a run of them."""
+    return (lax.axis_index("block") * WARPS + warp(rounds)) * (rounds * LANES) + lane(rounds)
 
 
 def thread() -> jax.Array:
