@@ -55,8 +55,7 @@ def step(f, **settings):
 
 
 def assert_step(got, want, arrays, error=ROUNDED):
-    assert_close(got[0], want[0], error / 2)
-    assert_close(got[1], want[1], error)
+    assert_close(got, want, error)  # Like a gradient, the result is rounded thrice: hidden, by choice, and summed.
     assert jax.tree.map(lambda x: x.dtype, got[1]) == jax.tree.map(lambda x: x.dtype, (arrays,))
 
 

@@ -122,7 +122,7 @@ def test_data_and_expert_parallelism_in_shard_map(backend, check_vma):
         assert_same(step, ours, plain_moe, IDS, ARRAYS, error=2.0**-7 if backend == "hopper" else 1e-5)
 
 
-@slow
+@slow(axis_type=AxisType.Auto)
 @pytest.mark.parametrize("axis_type, spec", [(AxisType.Auto, P("x")), (AxisType.Explicit, P())], ids=["auto", "whole"])
 def test_on_a_mesh(axis_type, spec):
     mesh, want = mesh_of(axis_type), in_float64(step(plain_moe), IDS, ARRAYS)
