@@ -9,8 +9,9 @@ import pytest
 
 import jaxgemm
 from tests import oracle
-from tests.oracle import assert_close, assert_product, assert_ragged, eighths, normal, value_and_grads
+from tests.oracle import assert_close, assert_product, assert_ragged, eighths, in_float64, normal, value_and_grads
 from tests.test_layers import options, plain_glu, projections
+from tests.test_moe import choices, inputs, moe, plain_moe
 
 pytestmark = [pytest.mark.large, pytest.mark.xdist_group("large")]  # One at a time, to fit in memory.
 
@@ -90,3 +91,52 @@ def test_an_mlp_of_many_tiles_is_right_and_repeats(hopper, layout):
     first = oracle.assert_like(f, reference, *arrays, error=oracle.ROUNDED / 2)
     again = jax.jit(oracle.with_gradients(f))
     assert all(jax.tree.all(jax.tree.map(jnp.array_equal, first, again(*arrays))) for _ in range(10))
+
+
+def layer_step(f, ids, arrays, cotangent):
+    out, pull = jax.vjp(lambda arrays: f(ids=ids, **arrays), arrays)
+    return {"out": out, **pull(cotangent)[0]}
+
+
+def assert_sample(got, ids, arrays, cotangent, tokens, experts, names):
+    """Compares these results with those of a layer that has only some of the tokens and experts."""
+
+    def sample(named):
+        return {name: x[experts if name in ("w_in", "w_out") else tokens] for name, x in named.items()}
+
+    own = np.asarray(ids)[tokens]
+    own = np.where(np.isin(own, experts), np.searchsorted(experts, own), -1)
+    want = in_float64(functools.partial(layer_step, plain_moe), own, sample(arrays), cotangent[tokens])
+    assert_close(sample({name: got[name] for name in names}), {name: want[name] for name in names}, oracle.ROUNDED)
+
+
+@pytest.mark.parametrize("h, n", [(4096, 64), (64, 2048)], ids=["result", "pre-activation"])
+def test_sorted_row_offsets(hopper, h, n):
+    """The last 100 tokens have the last two experts to themselves, and their rows start past 2^31 elements."""
+    count, arrays = 131200, inputs((100, 4), experts=4, h=h, n=n, biases=False)
+    arrays |= {name: ending_in(arrays[name], count) for name in ("x", "weights")}
+    ids, cotangent = ending_in(choices(100, 4, low=2, high=4), count), ending_in(eighths(9, 100, h), count)
+    got = jax.jit(functools.partial(layer_step, functools.partial(moe, backend=hopper)))(ids, arrays, cotangent)
+    assert_sample(got, ids, arrays, cotangent, np.arange(count - 100, count), np.arange(2, 4), list(got))
+
+
+def test_a_layer_of_qwen3_30b_is_right_and_repeats(hopper):
+    count, top_k, experts, h, n = 16384, 8, 128, 2048, 768
+
+    @jax.jit
+    def draw():
+        def random(seed, *shape):
+            return jax.random.normal(jax.random.key(seed), shape)
+
+        logits, ids = jax.lax.top_k(random(0, count, experts) + random(1, experts) / 4, top_k)
+        arrays = {"x": random(2, count, h), "w_in": random(3, experts, h, 2 * n) / h**0.5}
+        arrays |= {"w_out": random(4, experts, n, h) / n**0.5}
+        arrays, cotangent = jax.tree.map(lambda x: x.astype(oracle.BF16), (arrays, random(5, count, h)))
+        return ids, arrays | {"weights": jax.nn.softmax(logits)}, cotangent
+
+    arguments, run = draw(), jax.jit(functools.partial(layer_step, functools.partial(moe, backend=hopper)))
+    got, ids = run(*arguments), np.asarray(arguments[0])
+    tokens, some = np.array([0, 5001, count // 2, count - 1]), np.array([0, experts - 1])
+    assert_sample(got, *arguments, tokens, np.unique(ids[tokens]), ["out", "x", "weights"])
+    assert_sample(got, *arguments, np.flatnonzero(np.isin(ids, some).any(1)), some, ["w_in", "w_out"])
+    assert all(jax.tree.all(jax.tree.map(jnp.array_equal, got, run(*arguments))) for _ in range(20))
