@@ -37,6 +37,12 @@ py_binary(
     ],
 )
 
+py_binary(
+    name = "expert_parallel",
+    srcs = ["examples/expert_parallel.py"],
+    deps = [":jaxgemm"],
+)
+
 # One target per file, such as //:test_ragged. Test files share helpers, so each sees all of them.
 [
     py_test(

@@ -1,8 +1,8 @@
-"""Trains a small byte-level mixture-of-experts language model, with its experts on jaxgemm.
+"""Trains a small byte-level mixture-of-experts language model, with `jaxgemm.moe` as its expert layer.
 
     python examples/train_moe.py [FILE]
 
-It then trains the same model on `jax.lax.ragged_dot`, and compares the losses and the speeds.
+It then trains the same model with that layer built from `jax.lax.ragged_dot`, and compares the losses and the speeds.
 """
 
 import argparse
@@ -25,8 +25,8 @@ import tqdm
 import jaxgemm
 
 Params = dict[str, Any]
-RaggedDot = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-MODULES = {"jaxgemm": "jaxgemm", "lax": "jax.lax", "tokamax": "tokamax"}  # Each has a `ragged_dot`.
+Moe = Callable[..., jax.Array]  # Of tokens, their choices of experts, their weights for those, w_in and w_out.
+PEERS = {"lax": "jax.lax", "tokamax": "tokamax"}  # Modules that have a `ragged_dot`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,20 +67,33 @@ def attention(layer: Params, x: jax.Array) -> jax.Array:
     return jaxgemm.matmul(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape), layer["out"])
 
 
-def experts(ragged_dot: RaggedDot, size: Size, layer: Params, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def experts(moe: Moe, size: Size, layer: Params, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Sends each token to its `top_k` experts. Also returns a loss that keeps their loads even."""
     tokens = x.reshape(-1, size.hidden)
     scores = jax.nn.softmax(jaxgemm.matmul(tokens, layer["router"], out_dtype=jnp.float32))
     weights, choices = jax.lax.top_k(scores, size.top_k)
-    order = jnp.argsort(choices.ravel())
-    group_sizes = (choices.reshape(-1, 1) == jnp.arange(size.experts)).sum(0)
+    out = moe(tokens, choices, weights, layer["w_in"], layer["w_out"])
+    return out.reshape(x.shape), size.experts * (scores.mean(0) * loads(choices, size.experts)).sum() / choices.size
 
-    rows = permute(jnp.repeat(tokens, size.top_k, axis=0), order)
-    gate, up = jnp.split(ragged_dot(rows, layer["w_in"], group_sizes), 2, axis=1)
-    rows = permute(ragged_dot(jax.nn.silu(gate) * up, layer["w_out"], group_sizes), jnp.argsort(order))
 
-    out = (rows.reshape(*weights.shape, -1) * weights[..., None].astype(x.dtype)).sum(1)
-    return out.reshape(x.shape), size.experts * (scores.mean(0) * group_sizes).sum() / order.size
+def loads(choices: jax.Array, experts: int) -> jax.Array:
+    return (choices.reshape(-1, 1) == jnp.arange(experts)).sum(0)
+
+
+def moe_of(name: str) -> Moe:
+    """jaxgemm's layer, or the same in steps around a peer's ragged product."""
+    if name == "jaxgemm":
+        return functools.partial(jaxgemm.moe, gate_layout="halves")
+    ragged_dot = importlib.import_module(PEERS[name]).ragged_dot
+
+    def unfused(x: jax.Array, choices: jax.Array, weights: jax.Array, w_in: jax.Array, w_out: jax.Array) -> jax.Array:
+        order, group_sizes = jnp.argsort(choices.ravel()), loads(choices, len(w_in))
+        rows = permute(jnp.repeat(x, choices.shape[1], axis=0), order)
+        gate, up = jnp.split(ragged_dot(rows, w_in, group_sizes), 2, axis=1)
+        rows = permute(ragged_dot(jax.nn.silu(gate) * up, w_out, group_sizes), jnp.argsort(order))
+        return (rows.reshape(*weights.shape, -1) * weights[..., None].astype(x.dtype)).sum(1)
+
+    return unfused
 
 
 @jax.custom_gradient
@@ -89,12 +102,12 @@ def permute(x: jax.Array, order: jax.Array) -> Any:
     return x[order], lambda cotangent: (cotangent[jnp.argsort(order)], None)
 
 
-def losses(ragged_dot: RaggedDot, size: Size, params: Params, text: jax.Array) -> tuple[jax.Array, jax.Array]:
+def losses(moe: Moe, size: Size, params: Params, text: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The training objective, and the part of it that measures prediction."""
 
     def block(x: jax.Array, layer: Params) -> tuple[jax.Array, jax.Array]:
         x += attention(layer, norm(x))
-        y, imbalance = experts(ragged_dot, size, layer, norm(x))
+        y, imbalance = experts(moe, size, layer, norm(x))
         return x + y, imbalance
 
     params = jax.tree.map(lambda p: p.astype(jnp.bfloat16), params)
@@ -107,7 +120,7 @@ def losses(ragged_dot: RaggedDot, size: Size, params: Params, text: jax.Array) -
 
 def train(name: str, size: Size, text: np.ndarray) -> tuple[np.ndarray, float]:
     """Returns each step's loss, and tokens per second without the step that compiles."""
-    objective = functools.partial(losses, importlib.import_module(MODULES[name]).ragged_dot, size)
+    objective = functools.partial(losses, moe_of(name), size)
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(optax.linear_schedule(0, 0.4 / size.hidden, 20)))
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
@@ -137,7 +150,7 @@ def main(argv: Sequence[str], size: Size) -> None:
     default_file = pathlib.Path(pydoc_data.topics.__file__)
     parser.add_argument("file", nargs="?", type=pathlib.Path, default=default_file, help="default: Python's help text")
     parser.add_argument("--steps", type=int, default=size.steps)
-    parser.add_argument("--against", nargs="*", choices=["lax", "tokamax"], default=["lax"], help="default: lax")
+    parser.add_argument("--against", nargs="*", choices=PEERS, default=["lax"], help="default: lax")
     args = parser.parse_args(argv)
     try:
         text = np.frombuffer(args.file.read_bytes(), np.uint8)

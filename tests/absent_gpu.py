@@ -39,9 +39,13 @@ def lower(f, *args):
         return jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",))
 
 
+def devices(count):
+    """Needs JAX's CUDA plugin, and compiling for them needs ptxas, but neither needs a driver."""
+    return topologies.get_topology_desc(platform="cuda", target_config=_TARGET, topology=f"1x1x{count}").devices
+
+
 def compile(f, *args, **options):
-    """Needs JAX's CUDA plugin and ptxas, but no driver."""
-    (device,) = topologies.get_topology_desc(platform="cuda", target_config=_TARGET, topology="1x1x1").devices
+    (device,) = devices(1)
     args = [
         jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.sharding.make_single_device_sharding(device)) for x in args
     ]

@@ -1,14 +1,17 @@
-"""The example trains, and follows the same model on lax.ragged_dot."""
+"""One example trains like the same model on lax.ragged_dot, and the other matches a single device."""
 
 import dataclasses
 import functools
+import re
 
 import jax
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding
 
-import jaxgemm
-from examples import train_moe
+from examples import expert_parallel, train_moe
+from tests import absent_gpu
+from tests.test_compile import needs_compiler
 
 
 def test_loss_falls_and_follows_lax(tmp_path, capsys):
@@ -27,8 +30,8 @@ def test_gradients_match_those_through_lax():
     size = train_moe.CPU_SIZE
     params, text = train_moe.init(size), np.random.default_rng(0).integers(0, 256, (size.batch, size.context + 1))
     ours, theirs = (
-        jax.jit(jax.grad(functools.partial(train_moe.losses, ragged_dot, size), has_aux=True))(params, text)[0]
-        for ragged_dot in (jaxgemm.ragged_dot, jax.lax.ragged_dot)
+        jax.jit(jax.grad(functools.partial(train_moe.losses, moe, size), has_aux=True))(params, text)[0]
+        for moe in map(train_moe.moe_of, ["jaxgemm", "lax"])
     )
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         assert np.linalg.norm(a - b) < 2**-6 * np.linalg.norm(b)  # A few roundings to bfloat16.
@@ -41,3 +44,26 @@ def test_unusable_file(tmp_path, capsys, content, message):
     with pytest.raises(SystemExit):
         train_moe.main([str(tmp_path / "text")], train_moe.CPU_SIZE)
     assert message in capsys.readouterr().err
+
+
+def test_expert_parallelism_matches_one_device(capsys):
+    expert_parallel.main(jax.devices("cpu"))
+    differences = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[1:]]
+    assert len(differences) == 5 and all(x < 2**-7 for x in differences)  # Each device rounds its part of a sum.
+
+
+@needs_compiler
+def test_expert_parallelism_compiles_for_four_gpus():
+    mesh = expert_parallel.mesh_of(absent_gpu.devices(4))
+    arrays = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
+        for x, spec in zip(expert_parallel.random_arrays(), expert_parallel.SPECS, strict=True)
+    ]
+    step = jax.jit(functools.partial(expert_parallel.step, expert_parallel.on_mesh(mesh)))
+    text = step.lower(*arrays).compile().as_text()
+    kernels = re.findall(r'custom_call_target="mosaic_gpu.*?op_name="[^"]*jaxgemm_(sort|ragged_[mk])', text)
+    assert sorted(kernels) == ["ragged_k"] * 2 + ["ragged_m"] * 4 + ["sort"]
+    collectives = re.findall(r"= (.*) (all-[a-z-]+?|reduce-scatter|collective-[a-z]+)(?:-start)?\(.*channel_id", text)
+    assert {name for _, name in collectives} == {"all-gather", "reduce-scatter", "all-reduce"}
+    # Only the weights have three axes. They stay where they are, and their gradients are summed.
+    assert not any(re.search(r"\[\d+,\d+,\d+\]", shapes) for shapes, name in collectives if name != "all-reduce")
