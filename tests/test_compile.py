@@ -83,7 +83,7 @@ def test_those_checks_notice_an_oversized_tile(tmp_path, monkeypatch):
 @needs_compiler
 def test_aligned_products_make_no_copies():
     compiled = absent_gpu.compile(with_gradients, bf16(32768, 704), bf16(16, 704, 360), SIZES, bf16(32768, 360))
-    assert compiled.as_text().count('custom_call_target="mosaic_gpu') == 3
+    assert compiled.as_text().count('custom_call_target="mosaic_gpu') == 3 + 2  # A ragged M has a table.
     assert compiled.memory_analysis().temp_size_in_bytes < 1 << 20
 
 
@@ -93,7 +93,7 @@ def test_aligned_products_make_no_copies():
 def test_ragged_lowers_with_its_gradients(m, k, n, dtype, out_dtype):
     x, w = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((m, k), (16, k, n)))
     text = absent_gpu.lower(with_gradients, x, w, SIZES, jax.ShapeDtypeStruct((m, n), out_dtype)).as_text()
-    assert text.count("@mosaic_gpu") == 3
+    assert text.count("@mosaic_gpu") == 3 + 2
 
 
 @pytest.mark.quick
@@ -116,14 +116,14 @@ def test_one_export_serves_every_platform():
         np.testing.assert_array_equal(exported.call(x, w, sizes), f(x, w, sizes))
 
 
-def test_equal_layers_lower_one_kernel():
+def test_equal_layers_lower_each_kernel_once():
     def layers(x, w, sizes):
         for _ in range(6):
             x = jaxgemm.ragged_dot(x, w, sizes)
         return x
 
     text = absent_gpu.lower(layers, bf16(256, 64), bf16(16, 64, 64), SIZES).as_text()
-    assert len(set(re.findall(r'kernel_hash = "(?:[^"\\]|\\.)*"', text))) == 1
+    assert len(set(re.findall(r'kernel_hash = "(?:[^"\\]|\\.)*"', text))) == 2
 
 
 def mlp_step(layout, x, w, bias, w_out):
@@ -208,3 +208,46 @@ def test_a_lone_reduction_and_a_bias_gradient_lower():
     for f, kernels in ((amax, 1), (gradients, 2)):
         text = absent_gpu.lower(f, bf16(4096, 1024), bf16(1024, 4096), bf16(4096)).as_text()
         assert text.count("@mosaic_gpu") == kernels
+
+
+def moe_step(layout, ids, x, weights, w_out, *w_in):
+    def layer(x, weights, w_out, *w_in):
+        return jaxgemm.moe(x, ids, weights, w_in[0] if layout else w_in, w_out, gate_layout=layout)
+
+    out, pull = jax.vjp(layer, x, weights, w_out, *w_in)
+    return out, pull(out)
+
+
+def moe_arguments(layout, tokens, h, n, experts, top_k):
+    w_in = [bf16(experts, h, 2 * n)] if layout else [bf16(experts, h, n)] * 2
+    return (
+        jax.ShapeDtypeStruct((tokens, top_k), np.int32),
+        bf16(tokens, h),
+        bf16(tokens, top_k),
+        bf16(experts, n, h),
+        *w_in,
+    )
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    "layout, shape",
+    [("halves", (8192, 2048, 768, 128, 8)), pytest.param(None, (24576, 1536, 256, 128, 8), marks=pytest.mark.slow)],
+)
+def test_moe_keeps_its_accumulators_in_registers_and_copies_no_tokens(layout, shape, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+    compiled = absent_gpu.compile(functools.partial(moe_step, layout), *moe_arguments(layout, *shape))
+    log = "".join(path.read_text() for path in tmp_path.glob("*.ptxas"))
+    assert max(map(int, re.findall(r"(\d+) bytes spill", log))) <= 64 and "serialized" not in log
+    # For each row: the pre-activations, the hidden array, and the second product's result or the first one's gradient.
+    tokens, h, n, _, top_k = shape
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.1 * 2 * tokens * top_k * (3 * n + h)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "layout, shape", [(None, (4000, 1024, 360, 200, 6)), ("interleaved", (1, 100, 43, 4, 2))], ids=["large", "tiny"]
+)
+def test_moe_lowers(layout, shape):
+    text = absent_gpu.lower(functools.partial(moe_step, layout), *moe_arguments(layout, *shape)).as_text()
+    assert text.count("@mosaic_gpu") >= 8 and "stablehlo.sort" not in text

@@ -97,3 +97,11 @@ def test_a_jitted_function_notices_interpret():
 def test_importing_does_not_load_pallas():
     code = "import sys, jaxgemm; sys.exit('jax.experimental.pallas' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("h, n, experts, top_k, gathered", [(2048, 768, 128, 8, "lhs"), (4096, 14336, 8, 2, None)])
+def test_tokens_are_copied_first_only_for_very_wide_experts(h, n, experts, top_k, gathered):
+    routing = np.zeros((8192, top_k), np.int32), bf16(8192, top_k)
+    arguments = bf16(8192, h), *routing, bf16(experts, h, 2 * n), bf16(experts, n, h)
+    first, _ = jaxgemm.explain(functools.partial(jaxgemm.moe, gate_layout="halves"), *arguments, device="h100")
+    assert first.problem.gathered == gathered and ("copying" in first.reason) == (gathered is None)

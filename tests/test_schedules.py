@@ -46,6 +46,12 @@ def test_ragged_rows(groups, config):
     np.testing.assert_array_equal(writes, 1)
 
 
+def test_dead_rows_that_nothing_reads_get_no_tiles():
+    problem = Problem("ragged_m", 9000, 64, 64, *DTYPES, groups=2, skips_dead_rows=True)
+    tiles = tiles_of(problem, Config(128, 64), np.int32([[700, 700, 830]]))
+    assert (tiles.row.tolist(), tiles.rows.tolist(), tiles.rhs.tolist()) == ([700, 828], [128, 2], [1, 1])
+
+
 @pytest.mark.parametrize("rows", [1000, 2**30 + 5])
 def test_bounds_do_not_wrap(rows):
     sizes = np.array([7, 2**31 - 1, -4, 2**31 - 1, 2**31 - 1, 2**31 - 1, 3], np.int32)
