@@ -217,6 +217,8 @@ OPERATIONS = {
     "integer": lambda x: [
         (jnp.abs(-(i := jnp.nan_to_num(x, posinf=9, neginf=-9).astype(jnp.int32))) * 3 - i & 7 | 16),
         jnp.maximum(i, 2) ** 2,
+        jnp.minimum((x > 0).astype(jnp.int32) - 2, i),
+        (i.astype(jnp.uint32) > 5).astype(jnp.int32),
     ],
 }
 

@@ -47,6 +47,13 @@ def test_dense(hopper, config, dtype, n):
     assert_close(out, in_float64(lambda a, b, *rest: everything(a @ b, *rest), *arrays))
 
 
+@pytest.mark.parametrize("dtype", [np.int8, pytest.param(np.uint8, marks=pytest.mark.slow)])
+def test_a_transposed_operand_of_bytes_keeps_its_sign(hopper, dtype):
+    a, b, full = eighths(0, 24, 8), eighths(1, 8, 128), np.arange(24 * 128).reshape(24, 128).astype(dtype)
+    out = jaxgemm.matmul(a, b, epilogue=lambda acc: acc + full, out_dtype=F32, config=Config(24, 128, swap=True))
+    assert_close(out, in_float64(lambda a, b: a @ b + full, a, b))
+
+
 @each(
     [
         Config(128, 128, stages=3),

@@ -1,6 +1,6 @@
 """Index arithmetic that reads the same on Python ints, on arrays and inside a kernel.
 
-Every argument is non-negative. That allows truncating division, which unlike `//` costs a
+Whatever is divided is non-negative. That allows truncating division, which unlike `//` costs a
 kernel no sign correction, and constants fold while tracing.
 """
 
@@ -35,3 +35,8 @@ def cdiv(a: Int, b: Int) -> Int:
 
 def maximum(a: Int, b: Int) -> Int:
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else jnp.maximum(a, b)
+
+
+def select(condition: Any, a: Int, b: Int) -> Int:
+    """`jnp.where`, which in a kernel is unsigned if `a` is a scalar. Only a conversion restores the sign."""
+    return jnp.where(condition, *(jnp.int32(x).astype(jnp.uint32) for x in (a, b))).astype(jnp.int32)

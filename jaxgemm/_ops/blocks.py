@@ -149,7 +149,7 @@ class _Layers:
             hidden = activations.activate(form.activation, *(_biased(x, biases[i : i + 1]) for i, x in enumerate(sums)))
             return _scaled(hidden, scale)
 
-        lhs = x if self.router is None else x.update(shape=(self.router.size, x.shape[-1]))
+        lhs = x if self.router is None else self._like_x((self.router.size, x.shape[-1]), x.dtype)
         static = form.options._replace(out_dtype=dtype)
         return self._layer("activation", function, lhs, block.w_in, block.b_in, k, columns, static, is_scaled=True)
 
@@ -179,8 +179,8 @@ class _Layers:
         labelled = [(unpacked(bias, by_column), by_column) for bias in biases]
         bounds, sums = [], len(weights) * width(columns)
         if self.router is not None:
-            bounds = [lhs.update(shape=(len(weights[0]) + 1,), dtype=np.dtype(np.int32))]
-            by_row = lhs.update(shape=lhs.shape[:1], dtype=sum_dtype(self.router.dtype, self.router.dtype))
+            bounds = [self._like_x((len(weights[0]) + 1,), np.dtype(np.int32))]
+            by_row = self._like_x(lhs.shape[:1], sum_dtype(self.router.dtype, self.router.dtype))
             labelled += [(by_row, rows)] * is_scaled
 
         def of_inputs(*inputs: jax.Array) -> jax.Array:
@@ -198,6 +198,11 @@ class _Layers:
         types = [x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in operands]
         (result,) = stage.result_avals([*avals.factors, *types, *bounds])
         return _Layer(stage, result), [*weights, *biases, *operands[len(labelled) :]]
+
+    def _like_x(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        """The type of an array that an expert layer makes."""
+        like = jax.typeof(self.x)
+        return like.update(shape=shape, dtype=dtype, sharding=like.sharding.update(spec=jax.P()))
 
     @property
     def _groups(self) -> Labels:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgemm._core.integers import Int, cdiv, div, rem
+from jaxgemm._core.integers import Int, cdiv, div, rem, select
 from jaxgemm._schedules.groups import count_up_to, largest_first, take
 from jaxgemm._schedules.tile import Schedule, Table, Tile
 
@@ -79,12 +79,12 @@ class RaggedM(_Tabulated):
         p, config = self.problem, self.config
         dead = jnp.maximum(number - p.batch * p.groups, 0)
         is_live, is_after = number < p.batch * p.groups, dead & 1 != 0
-        batch = jnp.where(is_live, div(number, p.groups), div(dead, 2))
-        group = jnp.where(is_live, rem(number, p.groups), jnp.where(is_after, p.groups, -1))
+        batch = select(is_live, div(number, p.groups), div(dead, 2))
+        group = select(is_live, rem(number, p.groups), select(is_after, p.groups, -1))
         start, end = (lookup(batch * (p.groups + 1) + jnp.maximum(group + i, 0)) for i in (0, 1))
-        start, end = jnp.where(group < 0, 0, start), jnp.where(group < p.groups, end, p.m)
+        start, end = select(group < 0, 0, start), select(group < p.groups, end, p.m)
         tiles = cdiv(end - start, config.block_m)
-        return self.Segment(batch, group, start, end, jnp.where(is_live, tiles, 0) if p.skips_dead_rows else tiles)
+        return self.Segment(batch, group, start, end, select(is_live, tiles, 0) if p.skips_dead_rows else tiles)
 
     def tiles(self, index: Int, locate: Callable[[Int], tuple[Segment, Int]], row_tiles: Int) -> tuple[Tile, Int]:
         """`_tiles`, given the number of rows of tiles, and for any of them its segment and that one's first."""
@@ -101,10 +101,10 @@ class RaggedM(_Tabulated):
             rhs=nearest + (0 if p.shared_rhs else batch * p.groups),
             out=batch,
             row=row,
-            rows=jnp.minimum(end - row, step * jnp.where(tile_row < odd, each + 1, each)),
+            rows=jnp.minimum(end - row, step * select(tile_row < odd, each + 1, each)),
             col=col,
             k_start=0,
-            k_size=jnp.where(group == nearest, jnp.int32(p.k), 0),
+            k_size=select(group == nearest, p.k, 0),
         )
         return tiles, row_tiles * self.col_tiles
 

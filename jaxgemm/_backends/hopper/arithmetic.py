@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._backends.hopper import mosaic
 from jaxgemm._backends.hopper.instructions import LIBRARY, wide_dtype
 from jaxgemm._core.epilogue import Epilogue, Step
+from jaxgemm._core.integers import select
 
 # log2(erfc(x)) / x, highest power first, fitted on [0, 10]. The relative error of erfc is 8e-5 up
 # to 2.5 and 5e-4 up to 4, where erfc is 2e-8. It falls without bound, so x needs no limit.
@@ -115,17 +116,15 @@ def _convert(x: jax.Array, wide: np.dtype) -> jax.Array:
     if x.dtype == wide:
         return x
     if x.dtype.kind == "b":  # For a cast from bool, Mosaic starts ptxas to ask its version.
-        return jnp.where(x, np.ones((), wide), np.zeros((), wide))
-    if wide.kind == "b":
-        return x != 0
-    return x.astype(wide) if "f" in (wide.kind, x.dtype.kind) else lax.bitcast_convert_type(x, wide)
+        return jnp.where(x, np.float32(1), np.float32(0)) if wide.kind == "f" else select(x, 1, 0).astype(wide)
+    return x != 0 if wide.kind == "b" else x.astype(wide)
 
 
 def pack(low: jax.Array, high: jax.Array) -> jax.Array:
     """Two 16-bit values as one word."""
-    low, high = (lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32) for x in (low, high))
+    low, high = (mosaic.with_bits(x, jnp.uint16).astype(jnp.uint32) for x in (low, high))
     return low | high << 16
 
 
 def unpack(words: jax.Array, dtype: np.dtype) -> list[jax.Array]:
-    return [lax.bitcast_convert_type(half.astype(jnp.uint16), dtype) for half in (words, words >> 16)]
+    return [mosaic.with_bits(half.astype(jnp.uint16), dtype) for half in (words, words >> 16)]

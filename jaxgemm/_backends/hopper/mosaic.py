@@ -72,11 +72,17 @@ def store_transposed(ref: Ref, value: jax.Array) -> None:
     ref.transpose((1, 0))[...] = _with_layout(value, _transposing_layout(value.dtype))
 
 
+def with_bits(x: jax.Array, dtype: Any) -> jax.Array:
+    """A bitcast. Between integers, Mosaic's own would keep the old signedness."""
+    are_integers = all(jnp.issubdtype(own, jnp.integer) for own in (x.dtype, dtype))
+    return x.astype(dtype) if are_integers else lax.bitcast_convert_type(x, dtype)
+
+
 def _with_layout(x: jax.Array, layout: Any) -> jax.Array:
     if x.dtype.itemsize > 1:
         return plgpu.layout_cast(x, layout)
-    words = lax.bitcast_convert_type(x, jnp.uint8).astype(jnp.uint32)  # Lanes cannot swap single bytes.
-    return lax.bitcast_convert_type(plgpu.layout_cast(words, layout).astype(jnp.uint8), x.dtype)
+    words = with_bits(x, jnp.uint8).astype(jnp.uint32)  # Lanes cannot swap single bytes.
+    return with_bits(plgpu.layout_cast(words, layout).astype(jnp.uint8), x.dtype)
 
 
 def _transposing_layout(dtype: np.dtype) -> Any:

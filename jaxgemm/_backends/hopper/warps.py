@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import mosaic, threads
 from jaxgemm._backends.hopper.mosaic import ROW_PER_WARP, Ref
+from jaxgemm._core.integers import select
 
 WARPS, LANES, THREADS = 4, 32, 128
 
@@ -72,4 +73,4 @@ def scan(x: jax.Array, exchange: Ref) -> tuple[jax.Array, jax.Array]:
     threads.meet()
     totals = [exchange[i] for i in range(WARPS)]
     threads.meet()
-    return running - x + sum(jnp.where(warp() > i, total, 0) for i, total in enumerate(totals)), zeros() + sum(totals)
+    return running - x + sum(select(warp() > i, total, 0) for i, total in enumerate(totals)), zeros() + sum(totals)
