@@ -55,7 +55,12 @@ def step(f, **settings):
 
 
 def assert_step(got, want, arrays, error=ROUNDED):
-    assert_close(got, want, error)  # Like a gradient, the result is rounded thrice: hidden, by choice, and summed.
+    # Each choice's row is rounded before the sum. So where a token's rows are large, those of its values that
+    # cancel have the error of the token's typical value, and not of the whole array's.
+    squares = np.asarray(want[0]) ** 2
+    scale = np.sqrt(squares.mean(-1, keepdims=True) / squares.mean()) if squares.any() else 1
+    assert_close(got[0], want[0], error / 2 * np.maximum(scale, 1))
+    assert_close(got[1], want[1], error)
     assert jax.tree.map(lambda x: x.dtype, got[1]) == jax.tree.map(lambda x: x.dtype, (arrays,))
 
 
