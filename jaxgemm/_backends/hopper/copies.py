@@ -63,4 +63,6 @@ def _with_whole_steps(p: Problem, lhs: jax.Array, rhs: Sequence[jax.Array], boun
     source = start + jnp.arange(rows) - moved
     source = jnp.where(source < end, source, p.k)
     lhs, *rhs = (jnp.take_along_axis(x, source[: len(x), :, None], 1, mode="fill", fill_value=0) for x in (lhs, *rhs))
+    # Fused with the transposition that follows, these reads would be scattered.
+    lhs, rhs = lax.optimization_barrier((lhs, rhs))
     return dataclasses.replace(p, k=rows), lhs, rhs, [new]

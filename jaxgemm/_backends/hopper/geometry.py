@@ -20,6 +20,7 @@ PANEL_BYTES = 128  # Width of the swizzle, and so of every TMA copy.
 TMA_ALIGNMENT = 16  # TMA needs every row of an array to start on a multiple of these bytes.
 GATHERED_ROWS = 16  # Of a panel, which a warpgroup copies with one instruction.
 CONSUMERS = 2
+MAX_CLUSTER = 2
 MAX_STAGES = 16  # An array of barriers holds 32, and ping-pong takes two per stage.
 EXCHANGE_LENGTH = 512  # Values that a consumer's warps can hand each other at once.
 
@@ -208,7 +209,7 @@ class Geometry:
 
         Only an expert layer gathers, and its forward pass has no sums. Narrow chunks buy it another stage.
         """
-        if self.problem.gathered and len(self.stream_dtypes) > 2 and (self.config.swap or self.config.pingpong):
+        if self.problem.gathered and len(self.stream_dtypes) > 2 and self.config.swap:
             return 32
         sums = any(port.reduction == "sum" for port in self.epilogue.results)
         return 32 if {dtype.itemsize for dtype in self.stream_dtypes} == {4} and not sums else 64

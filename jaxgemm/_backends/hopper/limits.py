@@ -13,6 +13,7 @@ from jaxgemm._backends.hopper.geometry import (
     F16,
     F32,
     GATHERED_ROWS,
+    MAX_CLUSTER,
     SLAB,
     TMA_ALIGNMENT,
     Geometry,
@@ -82,8 +83,8 @@ def why_not_config(problem: Problem, config: Config) -> str | None:
     a_name, b_name = ("block_n", "block_m") if c.swap else ("block_m", "block_n")
     # `b` may be narrower than a panel only where its extent runs down the rows of every copy.
     b_multiple = 8 * c.cluster_n if c.swap and not problem.trans_lhs else SLAB
-    if c.cluster_size > 2:
-        return f"a cluster has at most 2 blocks, got {c.cluster_m} x {c.cluster_n}"
+    if c.cluster_size > MAX_CLUSTER:
+        return f"a cluster has at most {MAX_CLUSTER} blocks, got {c.cluster_m} x {c.cluster_n}"
     if g.a_extent % (SLAB * g.sharers) or g.a_extent > 256:
         return f"{a_name} must be a multiple of {SLAB * g.sharers} and at most 256, got {g.a_extent}"
     if g.b_extent % b_multiple or g.b_extent > 256:

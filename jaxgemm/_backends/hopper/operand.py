@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import mosaic, threads
-from jaxgemm._backends.hopper.geometry import PANEL_BYTES, SLAB
+from jaxgemm._backends.hopper.geometry import MAX_CLUSTER, PANEL_BYTES, SLAB
 from jaxgemm._backends.hopper.mosaic import Ref, either
 from jaxgemm._backends.hopper.panels import Panels
 from jaxgemm._core.integers import Int, div
@@ -86,13 +86,14 @@ class Operand:
     def row_loader(self, matrix: Int, rows: jax.Array, count: Int, col: Int) -> Callable[[Int, Ref], None]:
         """Prepares `load(slot, barrier)` for `count` of `rows`, with zeros in place of others, which may hold NaN."""
         stages, array = self.stages, self.arrays[0].at[matrix]
-        cols = col + self._pieces(1) * (stages.width // 8)
+        rows, cols = jnp.where(self._pieces(0) < count, rows, -1), col + self._pieces(1) * (stages.width // 8)
+        is_inside = array.shape[1] % (stages.cols * (1 if self.k_minor else MAX_CLUSTER)) == 0
         words = () if stages.interpreted else threads.addresses(array, rows, cols)
 
         def load(slot: Int, barrier: Ref) -> None:
             for i in range(stages.count):
                 right, panel = i * stages.width, stages.panel(slot, i)
-                room = jnp.minimum(count - 1 - self._pieces(0), array.shape[1] - 1 - right - cols)
+                room = rows if is_inside else rows | array.shape[1] - 1 - right - cols  # Negative if either is.
                 if stages.interpreted:
                     found = array[...].at[rows[:, :1], col + right + jnp.arange(stages.width)].get(fill_value=0)
                     panel[...] = jnp.where(room[:, :1] < 0, 0, found)

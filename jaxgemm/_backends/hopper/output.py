@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -94,13 +93,12 @@ class Output:
 
     def _drain_by_lanes(self, slot: Int, part: Part, chunk: Chunk) -> None:
         """The same with ordinary stores, for rows that TMA cannot address."""
-        first, (rows, cols) = self.streams[0], part.extent(chunk)
-        height = min(first.rows, 16)  # More at once would spill beside a large accumulator.
+        (slots,), (rows, cols) = self.streams, part.extent(chunk)
+        height = min(slots.rows, 16)  # More at once would spill beside a large accumulator.
 
-        @pl.loop(0, first.rows // height)
+        @pl.loop(0, slots.rows // height)
         def _(j: Int) -> None:
-            for (half, slots), i in itertools.product(enumerate(self.streams), range(first.count)):
-                array = self.array.at[:, :, half] if len(self.streams) > 1 else self.array
+            for i in range(slots.count):
                 down, right = j * height, i * slots.width
                 piece, corner = slots.panel(slot, i, pl.ds(down, height)), (chunk.row + down, chunk.col + right)
-                mosaic.copy_masked(piece, array, part.tile.out, *corner, rows - down, cols - right)
+                mosaic.copy_masked(piece, self.array, part.tile.out, *corner, rows - down, cols - right)

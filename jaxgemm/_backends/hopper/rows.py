@@ -24,11 +24,12 @@ _LOAD = """{
   mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;
   @inside ld.global.nc.v4.b32 {$0, $1, $2, $3}, [address];
 }"""
+# Streaming stores leave the cache to rows that are read again.
 _STORE = """{
   .reg .pred inside; .reg .u64 address;
   setp.ge.s32 inside, $0, 0;
   mad.wide.u32 address, $0, 16, $5;
-  @inside st.global.v4.b32 [address], {$1, $2, $3, $4};
+  @inside st.global.cs.v4.b32 [address], {$1, $2, $3, $4};
 }"""
 
 

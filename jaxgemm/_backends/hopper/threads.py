@@ -20,12 +20,7 @@ PIECES = plgpu.Layout.TILED(
     plgpu.Tiling(((GATHERED_ROWS, 8), (4, 8), (1,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
 )
 
-_ADDRESS = """{{
-  .reg .u64 address;
-  mad.wide.u32 address, $3, {size}, $4;
-  mad.wide.u32 address, $2, {pitch}, address;
-  mov.b64 {{$0, $1}}, address;
-}}"""
+_ADDRESS = "{{.reg .u64 address; mad.wide.u32 address, $2, {pitch}, $3; mov.b64 {{$0, $1}}, address;}}"
 _COPY = """{{
   .reg .u64 address; .reg .pred outside;
   mov.b64 address, {{$1, $2}};
@@ -39,9 +34,8 @@ def addresses(matrix: Ref, rows: jax.Array, cols: jax.Array) -> Sequence[jax.Arr
 
     Computed next to their copies, addresses would share a register, and each copy would wait for the last.
     """
-    size = matrix.dtype.itemsize
-    text = _ADDRESS.format(size=size, pitch=matrix.shape[1] * size)
-    return each(text, rows, cols, array=matrix, results=[rows.dtype] * 2, layout=PIECES)
+    text = _ADDRESS.format(pitch=matrix.shape[1] * matrix.dtype.itemsize)
+    return each(text, rows, array=matrix, offset=cols, results=[rows.dtype] * 2, layout=PIECES)
 
 
 def copy_rows(words: Sequence[jax.Array], right: int, room: jax.Array, panel: Ref) -> None:
@@ -95,10 +89,13 @@ def meet() -> None:
     plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
-def each(text: str, *xs: jax.Array, array: Ref = None, results: Sequence[Any] = (), layout: Any) -> list[jax.Array]:
+def each(
+    text: str, *xs: jax.Array, array: Ref = None, offset: Any = None, results: Sequence[Any] = (), layout: Any
+) -> list[jax.Array]:
     """Runs PTX for each element of 32-bit arrays, in a `layout` that has one per register.
 
-    Its operands are the `results`, which have these dtypes, then `xs`, and then the address of any `array`.
+    Its operands are the `results`, which have these dtypes, then `xs`, and then the address of any `array`,
+    or of its element `offset`, of which each thread has only one.
     """
     likes, refs = (
         [plgpu.ShapeDtypeStruct(xs[0].shape, dtype, layout) for dtype in results],
@@ -107,9 +104,15 @@ def each(text: str, *xs: jax.Array, array: Ref = None, results: Sequence[Any] = 
     access = plgpu.RefType(**READ_ONLY) if results else plgpu.RefType()
     constraints = ",".join(["=&r"] * len(results) + ["r"] * len(xs) + ["l"] * len(refs))
 
-    @plgpu.inline_mgpu(arg_types=([layout] * len(xs), [access] * len(refs)), return_type=likes)
-    def apply(_: Any, xs: Any, refs: Any) -> Any:
-        i32, addresses = ir.IntegerType.get_signless(32), [_address(x, ir.IntegerType.get_signless(64)) for x in refs]
+    @plgpu.inline_mgpu(
+        arg_types=([layout] * len(xs), [access] * len(refs), offset if offset is None else layout), return_type=likes
+    )
+    def apply(_: Any, xs: Any, refs: Any, offset: Any) -> Any:
+        i32, i64 = map(ir.IntegerType.get_signless, (32, 64))
+        addresses = [_address(x, i64) for x in refs]
+        if offset is not None:
+            past = arith.muli(arith.extui(i64, _elements(offset)[0]), mgpu.c(array.dtype.itemsize, i64))
+            addresses = [arith.addi(addresses[0], past)]
         kind = {0: ir.Type.parse("!llvm.void"), 1: i32}.get(len(likes)) or llvm.StructType.get_literal(
             [i32] * len(likes)
         )
@@ -124,7 +127,7 @@ def each(text: str, *xs: jax.Array, array: Ref = None, results: Sequence[Any] = 
 
         return list(map(result, range(len(likes))))
 
-    return apply(list(xs), refs)
+    return apply(list(xs), refs, offset)
 
 
 def _do(text: str, constraints: str, *operands: ir.Value) -> None:
