@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxgemm._backends.hopper.geometry import PANEL_BYTES, SLAB, block_k, is_addressable, is_tf32, operand_dtype
 from jaxgemm._core.integers import cdiv
@@ -64,5 +65,5 @@ def _with_whole_steps(p: Problem, lhs: jax.Array, rhs: Sequence[jax.Array], boun
     source = jnp.where(source < end, source, p.k)
     lhs, *rhs = (jnp.take_along_axis(x, source[: len(x), :, None], 1, mode="fill", fill_value=0) for x in (lhs, *rhs))
     # Fused with the transposition that follows, these reads would be scattered.
-    lhs, rhs = lax.optimization_barrier((lhs, rhs))
+    lhs, rhs = jax.tree.map(lambda x: with_layout_constraint(x, Layout((0, 1, 2))), (lhs, rhs))
     return dataclasses.replace(p, k=rows), lhs, rhs, [new]
