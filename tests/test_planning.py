@@ -51,6 +51,21 @@ def test_few_rows_are_swapped_and_long_sums_are_split():
     assert plan_dense(256, 256, 65536, backend="hopper").config.split_k > 1
 
 
+@pytest.mark.parametrize(
+    "m, dtype, n, trans, backend",
+    [
+        (8, F32, 64, False, "xla"),
+        (8, BF16, 65, False, "xla"),
+        (8, F32, 64, True, "hopper"),
+        (65, F32, 64, False, "hopper"),
+    ],
+)
+def test_all_groups_are_not_copied_for_a_few_rows(m, dtype, n, trans, backend):
+    arrays = np.zeros((m, 64), dtype), np.zeros((128, 64, n), dtype), np.zeros(128, np.int32)
+    (plan,) = jaxgemm.explain(functools.partial(jaxgemm.ragged_dot, trans_rhs=trans), *arrays, device="h100")
+    assert plan.backend == backend
+
+
 def test_each_backward_product_is_planned_for_itself():
     config = jaxgemm.Config(128, 64)
     forward, *backward = plan_ragged(65536, 128, 2048, 1536, config=config)
@@ -82,7 +97,7 @@ def test_hopper_is_known_by_name():
 def test_every_shape_gets_a_valid_config():
     rng = np.random.default_rng(0)
     for m, groups, k, n in np.exp(rng.uniform(0, [14, 8, 10, 10], (25, 4))).astype(int).tolist():
-        for plan in [plan_dense(m, n, k, backend="hopper"), *plan_ragged(m, groups, k, n)]:
+        for plan in [plan_dense(m, n, k, backend="hopper"), *plan_ragged(m, groups, k, n, backend="hopper")]:
             assert limits.why_not_config(plan.problem, plan.config) is None
 
 

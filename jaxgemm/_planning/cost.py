@@ -122,6 +122,12 @@ def repays_copies(problem: Problem, config: Config, device: Device) -> bool:
     return hopper_microseconds(problem, config, device) < unaligned_xla_microseconds(problem) + second_pass
 
 
+def copies_idle_groups(p: Problem) -> bool:
+    """Whether the kernel would first copy all weights, where XLA picks out one group's for each of a few rows."""
+    is_copied = p.rhs_dtype != operand_dtype(p) or _unaligned(p)[1] or (is_tf32(p) and not p.trans_rhs)
+    return p.structure == "ragged_m" and is_copied and 2 * p.m * (p.batch if p.shared_rhs else 1) <= p.groups
+
+
 def gather_microseconds(problem: Problem) -> float:
     """Of copying the rows that the kernel would gather. Their source is several times smaller."""
     return RATES.extra_kernel + 1.3 * RATES.memory * _megabytes(problem)[problem.gathered == "rhs"]

@@ -19,6 +19,8 @@ from jaxgemm._schedules.tile import BLOCK_K
 
 Backend = Literal["hopper", "xla"]
 
+_IDLE_GROUPS = "the kernel would copy the weights of every group for a few rows"
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -72,6 +74,8 @@ def plan(problem: Problem, device: Device, backend: Backend | None, config: Conf
     is_open_dense = backend is None and problem.structure == "dense"
     if is_open_dense and (cost.is_aligned(problem) or is_tf32(problem)):
         return Plan(problem, "xla", None, "rule", "cuBLAS is as fast on an aligned or float32 dense product")
+    if backend is None and cost.copies_idle_groups(problem):
+        return Plan(problem, "xla", None, "rule", _IDLE_GROUPS)
     best = _fastest(problem, device, candidates(problem, device))
     if backend == "hopper":
         return Plan(problem, "hopper", best, "model", "backend='hopper' was asked for")
@@ -106,6 +110,8 @@ def plan_fused(
         check_hopper(problem, config)
         return Plan(problem, "hopper", config, "caller", "this config was asked for")
 
+    if backend is None and cost.copies_idle_groups(problem):
+        return apart(_IDLE_GROUPS, "xla")
     plain = dataclasses.replace(problem, epilogue=None, out_dtype=operand_dtype(problem))
     best = _fastest(plain, device, candidates(plain, device))
     if backend is None and problem.structure == "dense" and not cost.repays_copies(plain, best, device):
@@ -142,6 +148,8 @@ def plan_sum(term: Problem, device: Device, backend: Backend | None, partitioned
     """Plans two products like `term` as one, unless they had better run apart."""
     problem = dataclasses.replace(term, k=2 * cdiv(term.k, BLOCK_K) * BLOCK_K, terms=2)
     if backend == "xla" or term.is_empty or _why_no_kernel(problem, device, partitioned) or needs_rescaling(term):
+        return None
+    if backend is None and cost.copies_idle_groups(term):
         return None
     best = _fastest(problem, device, candidates(problem, device))
     if backend is None and term.structure == "dense" and not cost.repays_copies(term, best, device):
