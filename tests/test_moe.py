@@ -153,6 +153,21 @@ def test_dtypes(backend, dtype, router_dtype, out_dtype, error):
     assert out.dtype == (out_dtype or dtype)
 
 
+@pytest.mark.parametrize("dtype, want", [(np.int8, [127, 1, 100]), (jnp.float8_e4m3fn, [448, 0.8125, 96])])
+def test_only_a_tokens_sum_is_rounded_and_saturated(dtype, want):
+    w, weights = np.ones((1, 1, 1), F32), F32([[400, 400], [0.4, 0.4], [1000, -900]])
+    out = jaxgemm.moe(np.ones((3, 1), F32), np.zeros((3, 2), int), weights, w, w, activation=None, out_dtype=dtype)
+    assert out.dtype == dtype and out.ravel().tolist() == want
+
+
+@pytest.mark.parametrize("dtype", [F32, pytest.param(F16, marks=slow)])
+def test_a_few_tokens_of_another_dtype_than_the_weights(hopper, dtype):
+    ids, arrays = choices(2, 2, high=16), inputs((2, 2), experts=16)
+    arrays["x"] = arrays["x"].astype(dtype)
+    assert {plan.backend for plan in jaxgemm.explain(lambda: moe(ids=ids, **arrays), device="h100")} == {"xla"}
+    check(step(moe), PLAIN_STEP, ids, arrays)
+
+
 def test_float64():
     arrays = jax.tree.map(lambda x: x.astype(np.float64) / 3, inputs())
     with jax.enable_x64():
@@ -207,11 +222,8 @@ def test_nan_that_no_choice_uses_reaches_nothing(backend, layout):
         out, pull = jax.vjp(lambda arrays: moe(ids=ids, **arrays, **options(layout, backend)), arrays)
         return out, pull(cotangent)
 
-    ids, arrays, cotangent = (
-        np.int32([1, 3, -1, EXPERTS])[choices(TOKENS, TOP_K) % 4],
-        inputs(layout=layout),
-        normal(0, TOKENS, 24),
-    )
+    ids = np.int32([1, 3, -1, EXPERTS])[choices(TOKENS, TOP_K) % 4]
+    arrays, cotangent = inputs(layout=layout), normal(0, TOKENS, 24)
     ids[[0, 20, -1]] = -1  # An index that is clamped would land on the first token or the last.
     is_dead = (ids != 1) & (ids != 3)
     bad = jax.tree.map(lambda x: poisoned(x, [0, 2, 4]), arrays)

@@ -139,6 +139,28 @@ def test_an_explicitly_sharded_array_raises(name):
         moe(**arrays)
 
 
+def test_an_explicitly_sharded_batch_raises():
+    (x,) = put(mesh_of(AxisType.Explicit), (np.stack([ARRAYS["x"]] * 2), P("x")))
+    with pytest.raises(ValueError, match=r"call it inside jax\.shard_map"):
+        jax.vmap(lambda x: moe(ids=IDS, **ARRAYS | {"x": x}))(x)
+
+
+@pytest.mark.quick
+def test_a_scan_in_shard_map_saves_no_copy_of_replicated_weights():
+    def layers(x, *stacks):
+        return jax.lax.scan(lambda x, w: (moe(x, IDS[:4], x[:, :2], w_in=w[0], w_out=w[1]), None), x, stacks)[0]
+
+    def shard(*arrays):
+        jaxpr = jax.make_jaxpr(lambda *arrays: jax.vjp(layers, *arrays)[1])(*arrays).jaxpr
+        made.extend(var.aval.size for var in jaxpr.outvars if var not in jaxpr.invars)
+        return arrays[0]
+
+    made, stacks = [], [np.stack([ARRAYS[name]] * 3) for name in ("w_in", "w_out")]
+    sharded = jax.shard_map(shard, mesh=mesh_of(AxisType.Auto), in_specs=(P("x"), P(), P()), out_specs=P("x"))
+    jax.eval_shape(sharded, ARRAYS["x"], *stacks)
+    assert max(made) < stacks[1].size
+
+
 def test_symbolic_shapes_raise():
     f = jax.jit(lambda x, ids: moe(**ARRAYS | {"x": x, "ids": ids, "weights": x[:, :2]}))
     with pytest.raises(TypeError, match="moe needs static shapes"):
@@ -163,6 +185,16 @@ def test_modes(mode):
         got = (ours if mode in ("eager", "debug_nans") else jax.jit(ours))(ids, arrays)
     assert got[0].dtype == BF16
     assert_close(got, want, 2.0**-5)
+
+
+@pytest.mark.parametrize("mode", [jax.debug_nans, jax.debug_infs])
+def test_every_row_is_written_when_values_are_watched(mode):
+    def skips():
+        return {p.skips_dead_rows for p in problems(lambda: moe(ids=IDS, **ARRAYS))}
+
+    assert skips() == {True}
+    with mode(True):
+        assert skips() == {False}
 
 
 @pytest.mark.parametrize("is_named", [True, False])

@@ -8,6 +8,7 @@ import pytest
 import jaxgemm
 from tests.oracle import BF16, F16, F32, assert_close, assert_like, eighths, in_float64, normal, with_gradients
 from tests.test_moe import EXPERTS, PLAIN_STEP, TOKENS, TOP_K, check, choices, inputs, poisoned, slow, step
+from tests.test_residuals import saved
 
 
 def assert_sorted(routing, ids, experts):
@@ -33,7 +34,7 @@ def distributions(shape, experts):
     yield np.full(shape, -1)
 
 
-# One kernel sorts up to 2048 choices, and two sort more. Past 2048 experts or 2^22 choices, XLA does.
+# One kernel sorts up to 1024 choices, and two sort more. Past what `limits.can_sort` allows, XLA does.
 @pytest.mark.parametrize(
     "shape, experts",
     [
@@ -47,7 +48,7 @@ def distributions(shape, experts):
         pytest.param((1, 8), 128, marks=slow),
         pytest.param((3, 1000), 33, marks=slow),
         pytest.param((13108, 10), 512, marks=slow),
-        pytest.param((2**19, 8), 256, marks=slow),
+        pytest.param((2**18, 8), 256, marks=slow),
         pytest.param((2**22 + 1, 1), 8, marks=slow),
     ],
     ids=str,
@@ -58,9 +59,9 @@ def test_the_sort_is_stable(shape, experts):
 
 
 @pytest.mark.parametrize("shape, experts", [((0, 2), 3), ((4, 0), 3), ((4, 2), 0), ((3,), 4)], ids=str)
-def test_empty_shapes_and_a_lone_token(backend, shape, experts):
+def test_empty_shapes_and_a_lone_token(shape, experts):
     ids, x = choices(*shape), np.ones((*shape[:-1], 2), F32)
-    routing = jaxgemm.sort_by_expert(ids, experts, backend=backend)
+    routing = jaxgemm.sort_by_expert(ids, experts)
     assert_sorted(routing, ids, experts)
     out = jaxgemm.combine(jaxgemm.dispatch(x, routing), routing, np.ones(shape, F32))
     np.testing.assert_array_equal(out, x * ((ids >= 0) & (ids < experts)).sum(-1, keepdims=True))
@@ -117,6 +118,17 @@ def test_combine_rounds_once(routing, dtype, weights_dtype):
     assert out.dtype == dtype
 
 
+def test_combine_widens_small_integers(routing):
+    out = jaxgemm.combine(np.full((IDS.size, 1), 100, np.int8), routing)
+    np.testing.assert_array_equal(out, 100 * IS_LIVE.sum(-1, np.int32, keepdims=True), strict=True)
+
+
+def test_combine_saves_no_wide_copy_of_the_rows(routing):
+    arrays = normal(0, IDS.size, 5), normal(1, *IDS.shape, dtype=F32)
+    kept = saved(lambda rows, weights: jaxgemm.combine(rows, routing, weights), *arrays)
+    assert [dtype for shape, dtype in kept if shape[-1:] == (5,)] == ["bfloat16"]
+
+
 def test_nan_in_what_no_expert_uses_reaches_nothing(routing):
     @jax.jit
     def run(x, rows, weights):
@@ -163,7 +175,7 @@ def test_no_gradient_scatters(routing):
 @slow
 def test_the_pieces_make_a_layer(backend):
     def layer(x, ids, weights, w_in, w_out):
-        routing = jaxgemm.sort_by_expert(ids, EXPERTS, backend=backend)
+        routing = jaxgemm.sort_by_expert(ids, EXPERTS)
         z = jaxgemm.ragged_dot(jaxgemm.dispatch(x, routing), w_in, routing.group_sizes, backend=backend)
         gate, up = jnp.split(z, 2, 1)
         rows = jaxgemm.ragged_dot(jax.nn.silu(gate) * up, w_out, routing.group_sizes, backend=backend)
@@ -183,7 +195,7 @@ X, ROWS = np.ones((2, 9, 4), BF16), np.ones((IDS.size, 4), BF16)
         (lambda _: jaxgemm.sort_by_expert(IDS, -1), ValueError, "num_experts must be a static integer"),
         (lambda _: jax.jit(jaxgemm.sort_by_expert)(IDS, 3), ValueError, "num_experts must be a static integer"),
         (lambda _: jaxgemm.sort_by_expert(IDS, 3, expert_offset=IDS), ValueError, "expert_offset must have shape"),
-        (lambda _: jaxgemm.sort_by_expert(IDS, 3, backend="cuda"), ValueError, "backend must be"),
+        (lambda _: jaxgemm.sort_by_expert(IDS, 3, backend="hopper"), ValueError, "backend must be None or"),
         (lambda routing: jaxgemm.dispatch(X, tuple(routing)), TypeError, "routing must be what sort_by_expert"),
         (lambda routing: jaxgemm.dispatch(X[0], routing), ValueError, r"for tokens of shape \(2, 9\)"),
         (lambda routing: jaxgemm.combine(ROWS[1:], routing), ValueError, "with 54 rows"),

@@ -39,4 +39,5 @@ def maximum(a: Int, b: Int) -> Int:
 
 def select(condition: Any, a: Int, b: Int) -> Int:
     """`jnp.where`, which in a kernel is unsigned if `a` is a scalar. Only a conversion restores the sign."""
-    return jnp.where(condition, *(jnp.int32(x).astype(jnp.uint32) for x in (a, b))).astype(jnp.int32)
+    a, b = (jnp.int32(x).astype(jnp.uint32) for x in (a, b))
+    return jnp.where(condition, a, b).astype(jnp.int32)

@@ -21,7 +21,7 @@ from jaxgemm._fused.primitive import one_by_one
 from jaxgemm._fused.stage import Stage, chain_labels, unpacked
 from jaxgemm._planning.planner import Backend
 from jaxgemm._product import composite, lowering, rows
-from jaxgemm._product.sharding import vary_together
+from jaxgemm._product.sharding import check_local, summed_like, vary_together
 from jaxgemm._product.spec import GROUP, ROW, Labels
 
 _X, _IDS, _WEIGHTS, _OTHERS = range(4)
@@ -31,7 +31,7 @@ Indices = tuple[jax.Array, jax.Array]  # Each row's token, and each choice's row
 
 def layer(stages: Sequence[Stage], *operands: jax.Array) -> jax.Array:
     """In `stages`, an operand with a value per row is the router's weights."""
-    return layer_p.bind(*vary_together(operands), stages=tuple(stages))[0]
+    return layer_p.bind(vary_together(operands)[_X], *operands[1:], stages=tuple(stages))[0]
 
 
 def _places(stages: Sequence[Stage]) -> list[int]:
@@ -58,39 +58,34 @@ def _linearize(stages: Sequence[Stage], operands: Sequence[jax.Array], wanted: S
     backend = stages[0].options.backend
     (results,), pull = linear.linearize(stages, arrays, [wanted[i] for i in places], rebuilds=True)
 
-    # A weight is saved as it came. Reshaped, it would be a new array, which a scan would stack.
+    # A weight is saved as it came. Reshaped or marked as varying, it would be a new array, which a scan would stack.
     originals = {id(x): operands[i] for i, x in zip(places, arrays, strict=True) if i >= _OTHERS}
     leaves, tree = jax.tree.flatten(pull)
     shapes, avals = [x.shape for x in leaves], list(map(jax.typeof, operands))
 
     def pull_layer(saved: Sequence[jax.Array], indices: Indices, cotangents: Sequence[Any]) -> list[Any]:
         pull_chain = jax.tree.unflatten(tree, map(jnp.reshape, saved, shapes))
-        by_row = pull_chain([None if ct is None else Gathered(ct, *indices) for ct in cotangents])
-        terms = [
-            [x for i, x in zip(places, by_row, strict=True) if i == own and x is not None] for own in range(len(avals))
-        ]
-        return [
-            _gradient(i, avals[i], indices, sum(own[1:], own[0]), backend) if own else None
-            for i, own in enumerate(terms)
-        ]
+        of_chain = pull_chain([None if ct is None else Gathered(ct, *indices) for ct in cotangents])
+        totals: dict[int, jax.Array] = {}
+        for i, x in zip(places, of_chain, strict=True):
+            if x is not None:
+                totals[i] = totals[i] + x if i in totals else x
+        return [_gradient(i, totals[i], x, indices, backend) if i in totals else None for i, x in enumerate(avals)]
 
-    return [rows.combine(results, *indices, backend)], Partial(
-        pull_layer, [originals.get(id(x), x) for x in leaves], indices
-    )
+    saved = [originals.get(id(x), x) for x in leaves]
+    return [rows.combine(results, *indices, backend)], Partial(pull_layer, saved, indices)
 
 
-def _gradient(place: int, like: Any, indices: Indices, of_chain: jax.Array, backend: Backend | None) -> jax.Array:
+def _gradient(place: int, of_chain: jax.Array, like: Any, indices: Indices, backend: Backend | None) -> jax.Array:
     if place == _X:
         return rows.combine(of_chain, *indices, backend)
-    return (
-        (rows.unsort(of_chain[:, None], *indices) if place == _WEIGHTS else of_chain)
-        .reshape(like.shape)
-        .astype(like.dtype)
-    )
+    in_order = rows.unsort(of_chain[:, None], *indices) if place == _WEIGHTS else of_chain
+    return summed_like(in_order.reshape(like.shape), like).astype(like.dtype)
 
 
 def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, stages: Sequence[Stage]) -> Any:
     """A batch is one layer with more tokens, and with more experts if it has its own."""
+    check_local("moe", operands)
     has_experts = {i: GROUP in labels for i, labels in zip(_places(stages), chain_labels(stages), strict=True)}
     mapped = [i for i in range(_OTHERS, len(dims)) if dims[i] is not None]
     per_expert = [i for i in range(_OTHERS, len(dims)) if has_experts[i]]

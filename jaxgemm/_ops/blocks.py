@@ -34,6 +34,7 @@ class Form(NamedTuple):
     residual_name: str
     options: arguments.StaticOptions
     trans_weights: bool = False
+    skips_dead_rows: bool = False  # See `Problem`.
 
     @classmethod
     def of(cls, activation: Any, gate_layout: Any, bias_name: str, residual_name: Any, *rest: Any) -> "Form":
@@ -73,12 +74,15 @@ def _one_or_two(name: str, given: Any) -> list[Any]:
 
 
 def cached(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives `function(form, *pytrees)` JAX arrays that vary together. A named activation is traced only once."""
+    """Gives `function(form, x, *pytrees)` JAX arrays, and traces a named activation only once.
+
+    Inside `shard_map`, x is marked to vary over every axis that any of them does.
+    """
 
     @functools.wraps(function)
     def on_arrays(form: Form, *trees: Any) -> Any:
-        leaves, tree = jax.tree.flatten(trees)
-        return function(form, *jax.tree.unflatten(tree, vary_together(list(map(jnp.asarray, leaves)))))
+        arrays = jax.tree.map(jnp.asarray, trees)
+        return function(form, vary_together(jax.tree.leaves(arrays))[0], *arrays[1:])
 
     jitted = jax.jit(on_arrays, static_argnums=0, inline=True)
     return lambda form, *trees: (jitted if isinstance(form.activation, str) else on_arrays)(form, *trees)
@@ -91,15 +95,18 @@ def chain(form: Form, x: jax.Array, block: Block, router: jax.Array | None = Non
     """
     layers, static = _Layers(form, x, router), form.options
     layers.check(block)
-    out_dtype = fusing.result_dtype(static, x, block.w_in[0], *block.w_out)
-    if static.out_dtype is None and not jnp.issubdtype(out_dtype, jnp.inexact):
-        out_dtype = np.dtype(jnp.float32)
+    out_dtype = result_dtype(form, x, block)
     hidden_dtype = _hidden_dtype(x, block.w_in[0], static) if block.w_out else out_dtype
     first, arrays = layers.first(block, hidden_dtype)
     if not block.w_out:
         return [first.stage], arrays
     second, more = layers.second(block, first.result, out_dtype)
     return [first.stage, second.stage], arrays + more
+
+
+def result_dtype(form: Form, x: jax.Array, block: Block) -> np.dtype:
+    dtype = fusing.result_dtype(form.options, x, block.w_in[0], *block.w_out)
+    return dtype if form.options.out_dtype is not None or jnp.issubdtype(dtype, jnp.inexact) else np.dtype(jnp.float32)
 
 
 class _Layer(NamedTuple):
@@ -197,7 +204,12 @@ class _Layers:
             raise ValueError("activation must not use an array with a value per row, since the rows are reordered")
         types = [x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in operands]
         (result,) = stage.result_avals([*avals.factors, *types, *bounds])
-        return _Layer(stage, result), [*weights, *biases, *operands[len(labelled) :]]
+        options = dataclasses.replace(stage.options, skips_dead_rows=self.form.skips_dead_rows)
+        return _Layer(dataclasses.replace(stage, options=options), result), [
+            *weights,
+            *biases,
+            *operands[len(labelled) :],
+        ]
 
     def _like_x(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         """The type of an array that an expert layer makes."""

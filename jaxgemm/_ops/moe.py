@@ -1,21 +1,24 @@
 """The expert layer of a mixture-of-experts model."""
 
-import dataclasses
 import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm._core.config import Config
 from jaxgemm._core.epilogue import Packing
-from jaxgemm._epilogue.activations import Activation
+from jaxgemm._epilogue.activations import Activation, saturate
 from jaxgemm._experts.layer import layer
 from jaxgemm._fused.stage import RESIDUAL_NAME
 from jaxgemm._ops import arguments, blocks, routing
 from jaxgemm._ops.blocks import Block, Form, Projections
 from jaxgemm._planning.planner import Backend
+from jaxgemm._product.options import sum_dtype
+from jaxgemm._product.sharding import check_local
 
 
 def moe(
@@ -61,7 +64,8 @@ def moe(
     [[55.0], [50.0]]
     """
     static = arguments.static_options(precision, out_dtype, backend, config)
-    form = Form.of(activation, gate_layout, "b_in", residual_name, static, bool(trans_weights))
+    is_watched = jax.config.jax_debug_nans or jax.config.jax_debug_infs  # They would look at unwritten rows.
+    form = Form.of(activation, gate_layout, "b_in", residual_name, static, bool(trans_weights), not is_watched)
     block = Block.of(form, w_in, b_in, arguments.as_array("w_out", w_out), b_out)
     weights = arguments.as_array("router_weights", router_weights)
     return _run(form, arguments.as_array("x", x), routing.Choices.of(expert_ids, expert_offset), weights, block)
@@ -69,13 +73,14 @@ def moe(
 
 @blocks.cached
 def _run(form: Form, x: jax.Array, choices: routing.Choices, weights: jax.Array, block: Block) -> Any:
-    routing.check_arrays("moe", x, choices, weights, block)
+    check_local("moe", x, choices, weights, block)
     ids, shape = choices.local(), choices.ids.shape
     if x.shape[:-1] != shape[:-1] or not x.ndim:
         raise ValueError(f"x must be [..., H] and expert_ids [..., top_k], got shapes {x.shape} and {shape}")
     weights = routing.checked_weights("router_weights", weights, shape).reshape(ids.shape)
+    dtype = blocks.result_dtype(form, x, block)
+    if dtype.itemsize == 1 or not jnp.issubdtype(dtype, jnp.inexact):  # Only a token's sum may round and saturate.
+        form = form._replace(options=form.options._replace(out_dtype=sum_dtype(x.dtype, np.dtype(jnp.float32))))
     stages, arrays = blocks.chain(form, x, block, weights)
-    if not jax.config.jax_debug_nans:  # It would look at the unwritten rows.
-        stages = [dataclasses.replace(s, options=dataclasses.replace(s.options, skips_dead_rows=True)) for s in stages]
     out = layer(stages, x.reshape(math.prod(shape[:-1]), x.shape[-1]), ids, weights, *arrays)
-    return out.reshape(*shape[:-1], out.shape[1])
+    return saturate(out, dtype).reshape(*shape[:-1], out.shape[1])

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,14 @@ from jax.typing import ArrayLike
 from jaxgemm._backends.hopper.limits import MAX_EXTENT
 from jaxgemm._experts.sort import sort
 from jaxgemm._ops import arguments
-from jaxgemm._planning.planner import Backend
 from jaxgemm._product import rows as moves
 from jaxgemm._product.options import standard_promotion, sum_dtype
+from jaxgemm._product.sharding import check_local
 from jaxgemm._schedules.groups import clip_to_int32
 
 _MAX_ID = 2**30 - 1  # An id minus an offset then fits 32 bits.
+
+_Backend = Literal["xla"] | None
 
 
 class Routing(NamedTuple):
@@ -35,7 +37,7 @@ class Routing(NamedTuple):
 
 
 def sort_by_expert(
-    expert_ids: ArrayLike, num_experts: int, *, expert_offset: ArrayLike | None = None, backend: Backend | None = None
+    expert_ids: ArrayLike, num_experts: int, *, expert_offset: ArrayLike | None = None, backend: _Backend = None
 ) -> Routing:
     """Orders the tokens' choices by expert.
 
@@ -50,32 +52,32 @@ def sort_by_expert(
     """
     if not (isinstance(num_experts, int | np.integer) and 0 <= num_experts <= _MAX_ID):
         raise ValueError(f"num_experts must be a static integer from 0 to {_MAX_ID}, got {num_experts!r}")
-    return _sort_by_expert(Choices.of(expert_ids, expert_offset), int(num_experts), arguments.as_backend(backend))
+    return _sort_by_expert(Choices.of(expert_ids, expert_offset), int(num_experts), _as_backend(backend))
 
 
-def dispatch(x: ArrayLike, routing: Routing, *, backend: Backend | None = None) -> jax.Array:
+def dispatch(x: ArrayLike, routing: Routing, *, backend: _Backend = None) -> jax.Array:
     """Copies each token of `x [..., H]` to its rows, as `[T * top_k, H]`. Rows of no expert are zero.
 
     >>> routing = jaxgemm.sort_by_expert(jnp.array([[2, 0], [0, -1]]), 3)
     >>> jaxgemm.dispatch(jnp.array([[1.0], [5.0]]), routing).ravel().tolist()
     [1.0, 5.0, 1.0, 0.0]
     """
-    return _dispatch(arguments.as_array("x", x), _checked(routing), arguments.as_backend(backend))
+    return _dispatch(arguments.as_array("x", x), _checked(routing), _as_backend(backend))
 
 
 def combine(
-    rows: ArrayLike, routing: Routing, weights: ArrayLike | None = None, *, backend: Backend | None = None
+    rows: ArrayLike, routing: Routing, weights: ArrayLike | None = None, *, backend: _Backend = None
 ) -> jax.Array:
     """Adds up each token's `rows [T * top_k, H]`, times any `weights [..., top_k]`, as `[..., H]`.
 
-    The sum is in at least float32 and in a fixed order. Rows of no expert are left out, whatever they hold.
+    The sum is in at least 32 bits and in a fixed order. Rows of no expert are left out, whatever they hold.
 
     >>> routing = jaxgemm.sort_by_expert(jnp.array([[2, 0], [0, -1]]), 3)
     >>> jaxgemm.combine(jnp.array([[1.0], [2.0], [4.0], [8.0]]), routing).ravel().tolist()
     [5.0, 2.0]
     """
     weights = None if weights is None else arguments.as_array("weights", weights)
-    return _combine(arguments.as_array("rows", rows), _checked(routing), weights, arguments.as_backend(backend))
+    return _combine(arguments.as_array("rows", rows), _checked(routing), weights, _as_backend(backend))
 
 
 class Choices(NamedTuple):
@@ -103,21 +105,17 @@ class Choices(NamedTuple):
         return ids.reshape(math.prod(ids.shape[:-1]), ids.shape[-1])
 
 
-def check_arrays(name: str, *trees: Any) -> None:
-    for x in jax.tree.leaves(trees):
-        if any(map(jax.export.is_symbolic_dim, x.shape)):
-            raise TypeError(f"{name} needs static shapes, got {x.shape}")
-        if any(jax.typeof(x).sharding.spec):
-            raise ValueError(
-                f"{name} works on one device's tokens and experts, but got {jax.typeof(x)}: call it inside "
-                "jax.shard_map, with expert_offset for sharded experts"
-            )
-
-
 def checked_weights(name: str, weights: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     if weights.shape != shape:
         raise ValueError(f"{name} must have the shape of expert_ids, {shape}, got {weights.shape}")
     return weights if jnp.issubdtype(weights.dtype, jnp.inexact) else weights.astype(jnp.float32)
+
+
+def _as_backend(backend: Any) -> _Backend:
+    """The kernels take only some sizes and dtypes, so they cannot be insisted on."""
+    if backend not in (None, "xla"):
+        raise ValueError(f"backend must be None or 'xla', got {backend!r}")
+    return backend
 
 
 def _checked(routing: Any) -> Routing:
@@ -132,15 +130,15 @@ def _indices(routing: Routing) -> tuple[jax.Array, jax.Array]:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
-def _sort_by_expert(choices: Choices, experts: int, backend: Backend | None) -> Routing:
-    check_arrays("sort_by_expert", choices)
+def _sort_by_expert(choices: Choices, experts: int, backend: _Backend) -> Routing:
+    check_local("sort_by_expert", choices)
     bounds, tokens, positions, _ = sort(experts, backend, choices.local())
     return Routing(jnp.diff(bounds), tokens, positions.reshape(choices.ids.shape))
 
 
 @functools.partial(jax.jit, static_argnames="backend", inline=True)
-def _dispatch(x: jax.Array, routing: Routing, backend: Backend | None) -> jax.Array:
-    check_arrays("dispatch", x, routing)
+def _dispatch(x: jax.Array, routing: Routing, backend: _Backend) -> jax.Array:
+    check_local("dispatch", x, routing)
     tokens, positions = _indices(routing)
     if not x.ndim or x.shape[:-1] != routing.positions.shape[:-1]:
         raise ValueError(f"x must be [..., H] for tokens of shape {routing.positions.shape[:-1]}, got shape {x.shape}")
@@ -149,16 +147,22 @@ def _dispatch(x: jax.Array, routing: Routing, backend: Backend | None) -> jax.Ar
 
 @functools.partial(jax.jit, static_argnames="backend", inline=True)
 @standard_promotion()
-def _combine(rows: jax.Array, routing: Routing, weights: jax.Array | None, backend: Backend | None) -> jax.Array:
-    check_arrays("combine", rows, routing, weights)
+def _combine(rows: jax.Array, routing: Routing, weights: jax.Array | None, backend: _Backend) -> jax.Array:
+    check_local("combine", rows, routing, weights)
     (tokens, positions), shape = _indices(routing), routing.positions.shape
     if rows.ndim != 2 or len(rows) != len(tokens):
         raise ValueError(f"rows must be [T * top_k, H] with {len(tokens)} rows, got shape {rows.shape}")
+    if not jnp.issubdtype(rows.dtype, jnp.inexact):
+        rows = rows.astype(sum_dtype(rows.dtype, rows.dtype) if weights is None else jnp.float32)
     if weights is None:
-        return moves.combine(rows, tokens, positions, backend).reshape(*shape[:-1], rows.shape[1])
-    weights = jnp.where(positions < len(rows), checked_weights("weights", weights, shape).reshape(positions.shape), 0)
+        total = moves.combine(rows, tokens, positions, backend)
+    else:
+        weights = checked_weights("weights", weights, shape).reshape(positions.shape)
+        total = _weighted_sum(moves.unsort(rows, tokens, positions), jnp.where(positions < len(rows), weights, 0))
+    return total.reshape(*shape[:-1], rows.shape[1])
+
+
+@functools.partial(jax.checkpoint, prevent_cse=False)  # A gradient then saves the rows, and not their wide copy.
+def _weighted_sum(rows: jax.Array, weights: jax.Array) -> jax.Array:
     wide = sum_dtype(rows.dtype, weights.dtype)
-    total = (moves.unsort(rows, tokens, positions).astype(wide) * weights.astype(wide)[..., None]).sum(1)
-    return total.astype(rows.dtype if jnp.issubdtype(rows.dtype, jnp.inexact) else wide).reshape(
-        *shape[:-1], rows.shape[1]
-    )
+    return (rows.astype(wide) * weights.astype(wide)[..., None]).sum(1).astype(rows.dtype)

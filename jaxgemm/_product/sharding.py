@@ -28,6 +28,24 @@ def vary_together(operands: Sequence[jax.Array]) -> list[jax.Array]:
     ]
 
 
+def summed_like(gradient: jax.Array, like: Any) -> jax.Array:
+    """That sum, for the gradient of an operand of type `like` that was not marked."""
+    axes = jax.typeof(gradient).manual_axis_type.varying - like.manual_axis_type.varying
+    return lax.psum(gradient, tuple(sorted(axes, key=str))) if axes else gradient
+
+
+def check_local(name: str, *trees: Any) -> None:
+    """Raises unless these are one device's arrays, with static shapes."""
+    for x in jax.tree.leaves(trees):
+        if any(map(jax.export.is_symbolic_dim, x.shape)):
+            raise TypeError(f"{name} needs static shapes, got {x.shape}")
+        if any(jax.typeof(x).sharding.spec):
+            raise ValueError(
+                f"{name} works on one device's tokens and experts, but got {jax.typeof(x)}: call it inside "
+                "jax.shard_map, with expert_offset for sharded experts"
+            )
+
+
 @dataclasses.dataclass(frozen=True)
 class Split:
     """The explicit mesh axes that each label is split over. Arrays are gathered over the rest."""

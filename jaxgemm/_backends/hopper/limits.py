@@ -61,7 +61,7 @@ def can_gather(problem: Problem) -> bool:
 
 def can_sort(choices: int, experts: int, weights: Sequence[np.dtype]) -> bool:
     """Each block reads a count for every block and expert, so past these sizes XLA's sort is faster."""
-    return 0 < choices <= 2**22 and 0 < experts <= 2048 and set(weights) <= {BF16, F16, F32}
+    return 0 < choices * max(experts, 128) <= 2**29 and 0 < experts <= 2048 and set(weights) <= {BF16, F16, F32}
 
 
 def can_sum_rows(shape: Sequence[int], dtype: np.dtype, index: Sequence[int]) -> bool:
@@ -69,12 +69,7 @@ def can_sum_rows(shape: Sequence[int], dtype: np.dtype, index: Sequence[int]) ->
     if len(shape) > 2 or dtype not in (BF16, F16, F32) or not is_addressable(shape[1], dtype):
         return False
     pieces = max(shape[0], index[0]) * shape[1] * dtype.itemsize // TMA_ALIGNMENT
-    return (
-        2**18 <= pieces <= MAX_EXTENT
-        and 0 < index[1] <= 16
-        and shape[0] * math.prod(index) > 0
-        and math.prod(index) <= MAX_EXTENT
-    )
+    return 2**18 <= pieces <= MAX_EXTENT and shape[0] > 0 and index[1] <= 16 and 0 < math.prod(index) <= MAX_EXTENT
 
 
 def why_not_config(problem: Problem, config: Config) -> str | None:

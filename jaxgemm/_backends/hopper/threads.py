@@ -97,10 +97,8 @@ def each(
     Its operands are the `results`, which have these dtypes, then `xs`, and then the address of any `array`,
     or of its element `offset`, of which each thread has only one.
     """
-    likes, refs = (
-        [plgpu.ShapeDtypeStruct(xs[0].shape, dtype, layout) for dtype in results],
-        [array] * (array is not None),
-    )
+    likes = [plgpu.ShapeDtypeStruct(xs[0].shape, dtype, layout) for dtype in results]
+    refs = [array] * (array is not None)
     access = plgpu.RefType(**READ_ONLY) if results else plgpu.RefType()
     constraints = ",".join(["=&r"] * len(results) + ["r"] * len(xs) + ["l"] * len(refs))
 
@@ -113,9 +111,8 @@ def each(
         if offset is not None:
             past = arith.muli(arith.extui(i64, _elements(offset)[0]), mgpu.c(array.dtype.itemsize, i64))
             addresses = [arith.addi(addresses[0], past)]
-        kind = {0: ir.Type.parse("!llvm.void"), 1: i32}.get(len(likes)) or llvm.StructType.get_literal(
-            [i32] * len(likes)
-        )
+        several = llvm.StructType.get_literal([i32] * len(likes))
+        kind = {0: ir.Type.parse("!llvm.void"), 1: i32}.get(len(likes), several)
         calls = [
             llvm.inline_asm(kind, [*own, *addresses], text, constraints, has_side_effects=True)
             for own in zip(*map(_elements, xs), strict=True)
