@@ -1,5 +1,6 @@
 """Lowering and compiling find what the interpreter cannot: hardware limits, spills and stalls."""
 
+import contextlib
 import functools
 import importlib.util
 import re
@@ -13,6 +14,7 @@ import jaxgemm
 from jaxgemm._core.device import H100
 from jaxgemm._planning.candidates import candidates
 from tests import absent_gpu
+from tests.divergence import divergent_barriers
 from tests.oracle import BF16, F16, F32, WEIGHT_GRADIENT
 
 needs_compiler = pytest.mark.skipif(
@@ -58,14 +60,15 @@ def every_candidate():
 
 def compile_to_sass(f, args, directory, monkeypatch):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(directory))
-    absent_gpu.compile(f, *args)
-    return ["".join(path.read_text() for path in directory.glob(pattern)) for pattern in ("*.ptxas", "*.sass*")]
+    compiled = absent_gpu.compile(f, *args)
+    assert not [path.name for path in directory.glob("*.ptx") if divergent_barriers(path.read_text())], "would hang"
+    return compiled, *("".join(path.read_text() for path in directory.glob(name)) for name in ("*.ptxas", "*.sass*"))
 
 
 @needs_compiler
 @pytest.mark.parametrize("f, args", list(every_candidate()))
 def test_no_spills_and_no_serialised_wgmma(f, args, tmp_path, monkeypatch):
-    log, sass = compile_to_sass(f, args, tmp_path, monkeypatch)
+    _, log, sass = compile_to_sass(f, args, tmp_path, monkeypatch)
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
     assert "serialized" not in log
     assert "HGMMA" in sass and "UTMALDG" in sass
@@ -75,9 +78,26 @@ def test_no_spills_and_no_serialised_wgmma(f, args, tmp_path, monkeypatch):
 def test_those_checks_notice_an_oversized_tile(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxgemm._backends.hopper.limits._MAX_ACCUMULATOR", 256 * 128)
     f = functools.partial(jaxgemm.matmul, config=jaxgemm.Config(256, 256, stages=3))
-    log, _ = compile_to_sass(f, PRODUCTS["dense"][1:], tmp_path, monkeypatch)
+    _, log, _ = compile_to_sass(f, PRODUCTS["dense"][1:], tmp_path, monkeypatch)
     assert set(re.findall(r"(\d+) bytes spill", log)) != {"0"}
     assert "serialized" in log
+
+
+@needs_compiler
+@pytest.mark.parametrize("is_mosaics", [False, True])
+def test_a_table_with_a_tile_for_each_segment_does_not_hang(is_mosaics, tmp_path, monkeypatch):
+    """The same threads store before a barrier and after it, which tempts LLVM to branch around both."""
+    if is_mosaics:
+        from jax.experimental.mosaic.gpu import warpgroup_barrier
+        from jax.experimental.pallas.mosaic_gpu import inline_mgpu
+
+        if jax.__version_info__ >= (0, 12):
+            pytest.skip("Mosaic's barrier is safe")
+        monkeypatch.setattr("jaxgemm._backends.hopper.threads.meet", inline_mgpu()(lambda _: warpgroup_barrier()))
+    groups, f = 2 + is_mosaics, functools.partial(jaxgemm.ragged_dot, config=jaxgemm.Config(128, 64))
+    arguments = bf16(64, 64), bf16(groups, 64, 64), np.zeros(groups, np.int32)
+    with pytest.raises(AssertionError, match="would hang") if is_mosaics else contextlib.nullcontext():
+        assert "jaxgemm_tiles" in compile_to_sass(f, arguments, tmp_path, monkeypatch)[1]
 
 
 @needs_compiler
@@ -152,9 +172,7 @@ def test_mlp_keeps_its_accumulators_in_registers_and_copies_nothing(layout, m, n
     flat, tree = jax.tree.flatten(mlp_arguments(layout, m, n, k))
     # The bare products are cuBLAS's, which cannot be compiled for without a GPU.
     monkeypatch.setattr(jaxgemm, "mlp", functools.partial(jaxgemm.mlp, backend="hopper"))
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    compiled = absent_gpu.compile(lambda *xs: mlp_step(layout, *tree.unflatten(xs)), *flat)
-    log = "".join(path.read_text() for path in tmp_path.glob("*.ptxas"))
+    compiled, log, _ = compile_to_sass(lambda *xs: mlp_step(layout, *tree.unflatten(xs)), flat, tmp_path, monkeypatch)
     # An epilogue may park a few addresses between tiles.
     assert max(map(int, re.findall(r"(\d+) bytes spill", log))) <= 160 and "serialized" not in log
     # The pre-activations, which their gradients overwrite, and the hidden array.
@@ -235,9 +253,8 @@ def moe_arguments(layout, tokens, h, n, experts, top_k):
     [("halves", (8192, 2048, 768, 128, 8)), pytest.param(None, (24576, 1536, 256, 128, 8), marks=pytest.mark.slow)],
 )
 def test_moe_keeps_its_accumulators_in_registers_and_copies_no_tokens(layout, shape, tmp_path, monkeypatch):
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    compiled = absent_gpu.compile(functools.partial(moe_step, layout), *moe_arguments(layout, *shape))
-    log = "".join(path.read_text() for path in tmp_path.glob("*.ptxas"))
+    step, arguments = functools.partial(moe_step, layout), moe_arguments(layout, *shape)
+    compiled, log, _ = compile_to_sass(step, arguments, tmp_path, monkeypatch)
     assert max(map(int, re.findall(r"(\d+) bytes spill", log))) <= 64 and "serialized" not in log
     # For each row: the pre-activations, the hidden array, and the second product's result or the first one's gradient.
     tokens, h, n, _, top_k = shape

@@ -160,11 +160,13 @@ def test_only_a_tokens_sum_is_rounded_and_saturated(dtype, want):
     assert out.dtype == dtype and out.ravel().tolist() == want
 
 
-@pytest.mark.parametrize("dtype", [F32, pytest.param(F16, marks=slow)])
+@slow
+@pytest.mark.parametrize("dtype", [F32, F16])
 def test_a_few_tokens_of_another_dtype_than_the_weights(hopper, dtype):
-    ids, arrays = choices(2, 2, high=16), inputs((2, 2), experts=16)
+    ids, arrays = choices(2, 2, high=256), inputs((2, 2), experts=256, h=256, n=128, biases=False)
     arrays["x"] = arrays["x"].astype(dtype)
-    assert {plan.backend for plan in jaxgemm.explain(lambda: moe(ids=ids, **arrays), device="h100")} == {"xla"}
+    plans = jaxgemm.explain(lambda arrays: moe(ids=ids, **arrays), arrays, device="h100")
+    assert plans[0].backend == "xla"
     check(step(moe), PLAIN_STEP, ids, arrays)
 
 

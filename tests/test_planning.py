@@ -54,14 +54,15 @@ def test_few_rows_are_swapped_and_long_sums_are_split():
 @pytest.mark.parametrize(
     "m, dtype, n, trans, backend",
     [
-        (8, F32, 64, False, "xla"),
-        (8, BF16, 65, False, "xla"),
-        (8, F32, 64, True, "hopper"),
-        (65, F32, 64, False, "hopper"),
+        (8, F32, 1024, False, "xla"),
+        (8, F32, 64, False, "hopper"),
+        (8, BF16, 1025, False, "xla"),
+        (8, F32, 1024, True, "hopper"),
+        (65, F32, 1024, False, "hopper"),
     ],
 )
 def test_all_groups_are_not_copied_for_a_few_rows(m, dtype, n, trans, backend):
-    arrays = np.zeros((m, 64), dtype), np.zeros((128, 64, n), dtype), np.zeros(128, np.int32)
+    arrays = *map(jax.ShapeDtypeStruct, [(m, 1024), (128, 1024, n)], [dtype] * 2), np.zeros(128, np.int32)
     (plan,) = jaxgemm.explain(functools.partial(jaxgemm.ragged_dot, trans_rhs=trans), *arrays, device="h100")
     assert plan.backend == backend
 

@@ -68,6 +68,7 @@ FUSED_RATES = Rates(
     swapped=0.0163,
 )  # Fitted to products with epilogues.
 RESIDENT_ELEMENTS = 6 << 20
+_IDLE_BYTES = 48 << 20  # Copying these takes about as long as the XLA back end's many small kernels.
 
 
 def is_aligned(problem: Problem) -> bool:
@@ -123,9 +124,10 @@ def repays_copies(problem: Problem, config: Config, device: Device) -> bool:
 
 
 def copies_idle_groups(p: Problem) -> bool:
-    """Whether the kernel would first copy all weights, where XLA picks out one group's for each of a few rows."""
+    """Whether the kernel's copy of all weights costs more than XLA's way, which picks out a group's for each row."""
     is_copied = p.rhs_dtype != operand_dtype(p) or _unaligned(p)[1] or (is_tf32(p) and not p.trans_rhs)
-    return p.structure == "ragged_m" and is_copied and 2 * p.m * (p.batch if p.shared_rhs else 1) <= p.groups
+    idle = (1 if p.shared_rhs else p.batch) * p.groups - 2 * p.batch * p.m
+    return p.structure == "ragged_m" and is_copied and idle * p.k * p.n * operand_dtype(p).itemsize > _IDLE_BYTES
 
 
 def gather_microseconds(problem: Problem) -> float:

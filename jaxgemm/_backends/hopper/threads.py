@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
-from jaxlib.mlir.dialects import llvm
+from jaxlib.mlir.dialects import llvm, nvvm
 
 from jaxgemm._backends.hopper.geometry import GATHERED_ROWS, PANEL_BYTES, TMA_ALIGNMENT
 from jaxgemm._backends.hopper.mosaic import READ_ONLY, Ref
@@ -85,8 +85,19 @@ def run(text: str) -> None:
 
 
 def meet() -> None:
-    """Waits for the warpgroup's threads. `plgpu.commit_smem` would also wait for their copies of rows."""
-    plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+    """Waits for the warpgroup's threads. `plgpu.commit_smem` would also wait for their copies of rows.
+
+    Before JAX 0.12, Mosaic's barrier is plain inline PTX. LLVM may copy that into both arms of a branch
+    that a warp's threads take differently, and the kernel then hangs.
+    """
+
+    @plgpu.inline_mgpu()
+    def wait(_: Any) -> None:
+        i32 = ir.IntegerType.get_signless(32)
+        number = arith.addi(mgpu.warpgroup_idx(sync=False), mgpu.c(1, i32))  # Barrier 0 is the whole block's.
+        nvvm.barrier(barrier_id=number, number_of_threads=mgpu.c(128, i32))
+
+    wait()
 
 
 def each(
