@@ -136,6 +136,12 @@ def test_one_export_serves_every_platform():
         np.testing.assert_array_equal(exported.call(x, w, sizes), f(x, w, sizes))
 
 
+@pytest.mark.quick
+def test_kernels_lower_under_the_leak_checker():
+    with jax.checking_leaks():
+        assert "@mosaic_gpu" in absent_gpu.lower(jaxgemm.ragged_dot, bf16(8, 8), bf16(16, 8, 8), SIZES).as_text()
+
+
 def test_equal_layers_lower_each_kernel_once():
     def layers(x, w, sizes):
         for _ in range(6):

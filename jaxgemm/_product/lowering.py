@@ -80,7 +80,8 @@ def lower(
     def bare(avals: Sequence[Any]) -> list[Any]:
         return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
 
-    with jax.sharding.use_abstract_mesh(mesh), standard_promotion():
+    # To the leak checker, every Pallas kernel leaks. The caller's functions have been checked already.
+    with jax.sharding.use_abstract_mesh(mesh), standard_promotion(), jax.check_tracer_leaks(False):
         ctx = ctx.replace(avals_in=bare(ctx.avals_in), avals_out=bare(ctx.avals_out))
         return mlir.lower_fun(lambda *arrays: jax.tree.leaves(compute(target, *arrays)))(ctx, *operands)
 
