@@ -234,6 +234,33 @@ def test_a_lone_reduction_and_a_bias_gradient_lower():
         assert text.count("@mosaic_gpu") == kernels
 
 
+def sparse_step(blocks, indices, indptr, x):
+    def product(blocks, x):
+        return jaxgemm.matmul(jaxgemm.BlockSparse(blocks, indices, indptr, shape=(4096, 4096)), x)
+
+    out, pull = jax.vjp(product, blocks, x)
+    return out, pull(out)
+
+
+def sparse_arguments(block, dtype=BF16):
+    shapes = [(2**22 // block**2, block, block), (2**22 // block**2,), (4096 // block + 1,), (4096, 4096)]
+    return list(map(jax.ShapeDtypeStruct, shapes, [dtype, np.int32, np.int32, dtype]))
+
+
+@needs_compiler
+@pytest.mark.parametrize("block", [128, *(pytest.param(block, marks=pytest.mark.slow) for block in (64, 32, 16))])
+def test_sparse_products_spill_nothing_and_copy_only_their_blocks(block, tmp_path, monkeypatch):
+    compiled, log, _ = compile_to_sass(sparse_step, sparse_arguments(block), tmp_path, monkeypatch)
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"} and "serialized" not in log
+    assert compiled.memory_analysis().temp_size_in_bytes < 2.5 * 2 * 2**22
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("block, dtype", [(64, F32), (16, BF16)])
+def test_sparse_lowers(block, dtype):
+    assert absent_gpu.lower(sparse_step, *sparse_arguments(block, dtype)).as_text().count("@mosaic_gpu") == 3 + 1
+
+
 def moe_step(layout, ids, x, weights, w_out, *w_in):
     def layer(x, weights, w_out, *w_in):
         return jaxgemm.moe(x, ids, weights, w_in[0] if layout else w_in, w_out, gate_layout=layout)

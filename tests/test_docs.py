@@ -11,7 +11,7 @@ import pytest
 import jaxgemm
 
 ROOT = pathlib.Path(__file__).parent.parent
-FUNCTIONS = [name for name in jaxgemm.__all__ if name.islower()]
+FUNCTIONS = [name for name in jaxgemm.__all__ if name.islower() or name == "BlockSparse"]
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 
 

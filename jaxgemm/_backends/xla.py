@@ -18,6 +18,7 @@ from jax import lax
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
 from jaxgemm._core.epilogue import Reduction
+from jaxgemm._core.gathered import Gathered
 from jaxgemm._core.integers import Int, cdiv
 from jaxgemm._core.problem import Precision, Problem
 from jaxgemm._schedules.groups import take
@@ -138,10 +139,12 @@ def _ragged_k(p: Problem, lhs: jax.Array, rhs: jax.Array, bounds: jax.Array, dev
     return _fold_tiles(by_rows, bounds, device, multiply, start)[0]
 
 
-def _gather_rows(x: jax.Array, batch: jax.Array, rows: jax.Array) -> jax.Array:
+def _gather_rows(x: Any, batch: jax.Array, rows: jax.Array) -> jax.Array:
     """`x[batch, rows]` as [tiles, height, width], with zeros for rows past the end."""
+    if isinstance(x, Gathered):
+        x, rows = x.source, x.tokens.at[rows].get(mode="fill", fill_value=-1)
     batch = jnp.minimum(batch, x.shape[0] - 1)[:, None]
-    return x.at[batch, rows].get(mode="fill", fill_value=0)
+    return x.at[batch, rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def _fold_tiles(

@@ -20,6 +20,7 @@ class Config:
       cluster_m: Blocks along M that share one load of `rhs`.
       cluster_n: Blocks along N that share one load of `lhs`.
       raster_width: Tiles are visited in bands of this many tile rows, for reuse in the L2 cache.
+        With a block-sparse operand they are bands of tile columns.
       split_k: Parts of K that are summed apart in f32 and then added in a fixed order.
     """
 

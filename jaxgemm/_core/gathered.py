@@ -10,9 +10,10 @@ import numpy as np
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Gathered:
-    """Stands for `source[..., tokens, :]`, where an index past the end picks zeros.
+    """Stands for `source[..., tokens, :]`, where a negative index picks zeros, as does one past the end in no group.
 
-    `positions[t]` lists the rows that are copies of token `t`, which makes the gradient a gather too.
+    `positions[t]` lists the rows that are copies of token `t`, which makes the gradient a gather too. It is
+    None for rows that are never copied.
     """
 
     source: Any

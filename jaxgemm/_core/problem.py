@@ -35,6 +35,9 @@ class Problem:
     A `gathered` operand's ragged rows are picked from another array as they are loaded. With
     `skips_dead_rows`, whatever reads the output ignores its rows in no group, which may stay unwritten.
 
+    A block-sparse product is a ragged one whose gathered rows come in a `run` for each stored block. It
+    never copies them, since all groups pick from the same few.
+
     With two `terms` it is the sum of two like products, and `k` counts both, each rounded up to 64.
     """
 
@@ -57,6 +60,7 @@ class Problem:
     gathered: Side | None = None
     skips_dead_rows: bool = False
     terms: int = 1
+    run: int | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -98,5 +102,6 @@ class Problem:
         dtypes = f"{self.lhs_dtype} x {self.rhs_dtype} -> {self.out_dtype}"
         epilogue = f" {self.epilogue}" if self.epilogue else ""
         gathered = f" gathered {self.gathered}" if self.gathered else ""
+        gathered += f" in runs of {self.run}" if self.run else ""
         sizes = f"m={self.m} n={self.n} k={self.k}{f' terms={self.terms}' * (self.terms > 1)}{groups}{batch}"
         return f"{self.structure} {sizes} {layout} {dtypes}{gathered}{epilogue}"

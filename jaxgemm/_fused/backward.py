@@ -117,7 +117,7 @@ def _elementwise(
 ) -> list[jax.Array]:
     """Like `Pending.then`, but with no product, over the same axes and groups as `stage`."""
     alone = stage.without_products.computing(function, [(labels, x.dtype) for x, labels in operands], results)
-    return gathered.run(alone, *(x for x, _ in operands), *arrays.bounds)
+    return gathered.run(alone, *(x for x, _ in operands), *stage.row_bounds(arrays))
 
 
 def _through_epilogue(forward: Forward, residuals: Residuals, cotangents: Sequence[Any]) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jaxgemm._fused import odd, planning, whole
+from jaxgemm._fused.blocked import AsRagged
 from jaxgemm._fused.stage import Arrays, Stage
 from jaxgemm._planning.planner import Plan
 from jaxgemm._product import lowering, rows
@@ -14,6 +15,10 @@ from jaxgemm._product.lowering import Target
 
 def run(stage: Stage, spare: frozenset[int], target: Target, *arrays: Any) -> list[jax.Array]:
     """`spare` lists the operands that a result may overwrite. A factor may be `Gathered`."""
+    if stage.spec.sparse:
+        if ragged := AsRagged.of(stage, arrays):
+            return ragged.unfold(run(ragged.stage, spare, target, *ragged.fold(*arrays)))
+        return _apart(stage, None, target, stage.arrays(arrays))
     stage, places = planning.distinct(stage)
     choose = planning.plan if stage.products else planning.plan_alone
     plan = None if lowering.is_symbolic(arrays) else choose(stage, target, arrays, spare)
@@ -31,9 +36,9 @@ def run(stage: Stage, spare: frozenset[int], target: Target, *arrays: Any) -> li
 def _apart(stage: Stage, plan: Plan | None, target: Target, arrays: Arrays) -> list[jax.Array]:
     options = planning.bare_options(stage)
     sums = [lowering.run(stage.spec, options, target, *arrays.product(i), plan=plan) for i in range(stage.products)]
-    return (
-        sums if planning.is_bare(stage) else whole.run(stage.without_products, *sums, *arrays.operands, *arrays.bounds)
-    )
+    if planning.is_bare(stage):
+        return sums
+    return whole.run(stage.without_products, *sums, *arrays.operands, *stage.row_bounds(arrays))
 
 
 def _in_kernel(stage: Stage, plan: Plan, target: Target, flat: Sequence[jax.Array]) -> list[jax.Array]:

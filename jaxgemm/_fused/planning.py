@@ -4,9 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from jaxgemm._backends.hopper.geometry import BF16
 from jaxgemm._core.epilogue import Epilogue, Packing, Port
 from jaxgemm._core.gathered import Gathered
+from jaxgemm._fused.blocked import AsRagged
 from jaxgemm._fused.stage import Stage
 from jaxgemm._planning import planner
 from jaxgemm._planning.planner import Plan
@@ -21,14 +24,27 @@ def plans(stage: Stage, target: Target, avals: Sequence[Any]) -> list[Plan]:
     """One for each kernel or library call that multiplies."""
     if not _reads_product(stage):
         return []
+    if stage.spec.sparse:
+        return _sparse_plans(stage, target, avals)
     found = plan(distinct(stage)[0], target, avals, frozenset())
     return [found] * (1 if found.problem.epilogue else stage.products)
+
+
+def _sparse_plans(stage: Stage, target: Target, avals: Sequence[Any]) -> list[Plan]:
+    if ragged := AsRagged.of(stage, avals):
+        return plans(ragged.stage, target, jax.eval_shape(ragged.fold, *avals))
+    problem = lowering.problem_of(stage.spec, bare_options(stage), stage.arrays(avals).product())
+    found, why = (
+        target.plan(problem, stage.options),
+        "XLA applies the epilogue, because its arrays do not fit the blocks",
+    )
+    return [dataclasses.replace(found, reason=why) if found.config and not is_bare(stage) else found]
 
 
 def plan(stage: Stage, target: Target, avals: Sequence[Any], spare: frozenset[int]) -> Plan:
     found = _plan_for_arrays(stage, target, avals, spare)
     factor = next((i for i, x in enumerate(avals) if isinstance(x, Gathered)), None)
-    if factor is None:
+    if factor is None or found.problem.gathered:
         return found
     return planner.plan_gather(found, layout_of(stage, avals).side(factor), target.planned_device(stage.options))
 

@@ -58,7 +58,7 @@ def _products_first(stage: Stage, *flat: jax.Array) -> list[jax.Array]:
     if planning.is_bare(stage):
         return [product(stage.spec, planning.bare_options(stage), *arrays.product())]
     sums = [product(stage.spec, stage.options, *arrays.product(i)) for i in range(stage.products)]
-    return fused([stage.without_products], *sums, *arrays.operands, *arrays.bounds)
+    return fused([stage.without_products], *sums, *arrays.operands, *stage.row_bounds(arrays))
 
 
 def in_parts(stages: Sequence[Stage], avals: Sequence[Any]) -> Callable[..., list[jax.Array]] | None:

@@ -13,7 +13,7 @@ from jaxgemm._core.sequences import grouped
 from jaxgemm._epilogue import scalar
 from jaxgemm._product.options import Options
 from jaxgemm._product.sharding import Split
-from jaxgemm._product.spec import GATE, GROUP, ROW, Labels, Spec, within, without
+from jaxgemm._product.spec import GATE, Labels, Spec, without
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class Arrays(NamedTuple):
 
     factors: Sequence[Any]  # lhs, then each rhs.
     operands: Sequence[Any]
-    bounds: Sequence[Any]  # One if ragged.
+    bounds: Sequence[Any]  # One if ragged. For a block-sparse product, its pattern.
 
     @property
     def flat(self) -> list[Any]:
@@ -100,9 +100,13 @@ class Stage:
 
     @property
     def without_products(self) -> "Stage":
-        """The epilogue alone, which takes the products as its first operands."""
-        spec, options = Spec((), (), self.spec.out, self.spec.bounds), dataclasses.replace(self.options, config=None)
+        """The epilogue alone, which takes the products as its first operands, and `row_bounds` last."""
+        spec = Spec((), (), self.spec.out, () if self.spec.sparse else self.spec.bounds)
+        options = dataclasses.replace(self.options, config=None)
         return dataclasses.replace(self, spec=spec, products=0, operands=self.inputs, options=options)
+
+    def row_bounds(self, arrays: Arrays) -> Sequence[Any]:
+        return [] if self.spec.sparse else arrays.bounds
 
     @property
     def sums(self) -> int:
@@ -125,8 +129,7 @@ class Stage:
     @property
     def labels(self) -> Arrays:
         factors = (self.spec.lhs, *[self.spec.rhs] * self.products) if self.products else ()
-        is_ragged = bool(within(self.spec.lhs + self.spec.rhs + self.spec.out, (ROW, GROUP)))
-        return Arrays(factors, self.operands, [(*self.spec.bounds, GROUP)] * is_ragged)
+        return Arrays(factors, self.operands, self.spec.indices)
 
     def arrays(self, flat: Sequence[Any]) -> Arrays:
         return Arrays(*grouped(flat, list(map(len, self.labels))))
@@ -148,9 +151,7 @@ class Stage:
         return taken
 
     def sizes(self, arrays: Sequence[Any]) -> dict[int, int]:
-        pairs = zip(self.labels.flat, arrays, strict=True)
-        sizes = {label: size for labels, x in pairs for label, size in zip(labels, x.shape, strict=True)}
-        return sizes | {GATE: 2} | ({GROUP: sizes[GROUP] - 1} if self.labels.bounds else {})
+        return self.spec.sizes([x.shape for x in arrays], self.labels.flat) | {GATE: 2}
 
     def split(self, avals: Sequence[Any]) -> Split:
         return Split.of(self.labels.flat, avals, self.space)

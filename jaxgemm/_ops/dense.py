@@ -1,26 +1,27 @@
-"""Dense products."""
+"""`matmul` and `dot_general`."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm._core.config import Config
 from jaxgemm._fused.stage import RESIDUAL_NAME
-from jaxgemm._ops import arguments, fusing
+from jaxgemm._ops import arguments, factors, fusing
+from jaxgemm._ops.block_sparse import BlockSparse
+from jaxgemm._ops.factors import Factors
 from jaxgemm._ops.fusing import Epilogue
 from jaxgemm._planning.planner import Backend
 from jaxgemm._product.primitive import product
-from jaxgemm._product.spec import DotDimensions, Labels, Spec, within
+from jaxgemm._product.spec import DotDimensions
 
 
 def matmul(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: ArrayLike | BlockSparse,
+    b: ArrayLike | BlockSparse,
     *,
     trans_a: bool = False,
     trans_b: bool = False,
@@ -38,7 +39,7 @@ def matmul(
 
     Args:
       a: `[..., M, K]`, or `[..., K, M]` with `trans_a`, or a vector `[K]`.
-      b: `[..., K, N]`, or `[..., N, K]` with `trans_b`, or a vector `[K]`.
+      b: `[..., K, N]`, or `[..., N, K]` with `trans_b`, or a vector `[K]`. One of the two may be a `BlockSparse`.
       trans_a: Multiply by the transpose of `a`, without copying it.
       trans_b: The same for `b`.
       trans_out: Return the transpose of the product, without copying it.
@@ -62,50 +63,20 @@ def matmul(
     >>> jaxgemm.matmul(jnp.ones((1, 3)), jnp.ones((3, 2)), epilogue=jnp.add, operands=(jnp.arange(2.0),)).tolist()
     [[3.0, 4.0]]
     """
-    a, b = arguments.as_array("a", a), arguments.as_array("b", b)
+    a, b = factors.checked(a, b)
     static = arguments.static_options(precision, out_dtype, backend, config)
     transposes = bool(trans_a), bool(trans_b), bool(trans_out)
     if asked := fusing.request(epilogue, operands, in_place, residual_name):
-        spec, *factors = matmul_spec(jnp.asarray(a), jnp.asarray(b), *transposes)
-        return fusing.apply(spec, static, asked, factors)
+        spec, arrays, pattern = Factors.of(a, b, *transposes)
+        return fusing.apply(spec, static, asked, arrays, pattern)
     return _matmul(a, b, transposes, static)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
-def _matmul(a: jax.Array, b: jax.Array, transposes: Sequence[bool], static: arguments.StaticOptions) -> jax.Array:
-    spec, a, b = matmul_spec(a, b, *transposes)
+def _matmul(a: Any, b: Any, transposes: Sequence[bool], static: arguments.StaticOptions) -> jax.Array:
+    spec, (a, b), pattern = Factors.of(a, b, *transposes)
     static = static._replace(out_dtype=fusing.result_dtype(static, a, b))
-    return product(spec, arguments.resolve_options(static, a, b), a, b)
-
-
-def matmul_spec(
-    a: jax.Array, b: jax.Array, trans_a: bool, trans_b: bool, trans_out: bool = False
-) -> tuple[Spec, jax.Array, jax.Array]:
-    """Labels the axes of `a @ b`, and drops the batch axes that broadcast."""
-    if not (a.ndim and b.ndim):
-        raise ValueError(f"a and b must have at least one axis, got shapes {a.shape} and {b.shape}")
-    batch_rank = max(a.ndim, b.ndim, 2) - 2
-    m, n, k = range(batch_rank, batch_rank + 3)
-
-    def label(x: jax.Array, matrix: Labels) -> Labels:
-        return (*range(batch_rank), *matrix)[-x.ndim :] if x.ndim > 1 else (k,)
-
-    a_labels, b_labels = label(a, (k, m) if trans_a else (m, k)), label(b, (n, k) if trans_b else (k, n))
-    a_sizes, b_sizes = dict(zip(a_labels, a.shape, strict=True)), dict(zip(b_labels, b.shape, strict=True))
-    came = f"a of shape {a.shape} (trans_a={trans_a}) and b of shape {b.shape} (trans_b={trans_b})"
-    if a_sizes[k] != b_sizes[k]:
-        raise ValueError(f"a and b must have the same K, got {a_sizes[k]} and {b_sizes[k]} from {came}")
-    for axis in range(batch_rank):
-        if axis in a_sizes and axis in b_sizes and a_sizes[axis] != b_sizes[axis]:
-            if 1 not in (a_sizes[axis], b_sizes[axis]):
-                raise ValueError(f"the batch axes of a and b must broadcast, got {came}")
-            del (a_sizes if a_sizes[axis] == 1 else b_sizes)[axis]  # The batch shares this operand.
-
-    def squeeze(x: jax.Array, labels: Labels, kept: dict[int, int]) -> jax.Array:
-        return lax.squeeze(x, [axis for axis, name in enumerate(labels) if name not in kept])
-
-    out = within((*range(batch_rank), *((n, m) if trans_out else (m, n))), (*a_sizes, *b_sizes))
-    return Spec(tuple(a_sizes), tuple(b_sizes), out), squeeze(a, a_labels, a_sizes), squeeze(b, b_labels, b_sizes)
+    return product(spec, arguments.resolve_options(static, a, b), a, b, *pattern)
 
 
 def dot_general(

@@ -9,11 +9,13 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgemm._core.config import Config
+from jaxgemm._core.sequences import grouped
 from jaxgemm._epilogue import activations
 from jaxgemm._epilogue.activations import Activation
 from jaxgemm._fused.stage import RESIDUAL_NAME, Arrays
-from jaxgemm._ops import arguments, fusing
-from jaxgemm._ops.dense import matmul_spec
+from jaxgemm._ops import arguments, factors, fusing
+from jaxgemm._ops.block_sparse import BlockSparse
+from jaxgemm._ops.factors import Factors
 from jaxgemm._planning.planner import Backend
 from jaxgemm._product.options import standard_promotion, sum_dtype
 from jaxgemm._product.sharding import vary_together
@@ -48,8 +50,8 @@ class _Form(NamedTuple):
 
 
 def gemm(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: ArrayLike | BlockSparse,
+    b: ArrayLike | BlockSparse,
     c: ArrayLike | None = None,
     *,
     alpha: ArrayLike = 1,
@@ -125,8 +127,9 @@ def gemm(
         fusing.checked_name(residual_name),
         arguments.static_options(precision, out_dtype, backend, config),
     )
+    a, b = factors.checked(a, b)
     run = _cached_gemm if isinstance(form.activation, str) else _gemm
-    return run(arguments.as_array("a", a), arguments.as_array("b", b), terms, form)
+    return run(a, b, terms, form)
 
 
 def _kind(x: Any) -> _Kind:
@@ -143,10 +146,11 @@ def _as_number(x: Any) -> Any:
 
 
 def _gemm(a: Any, b: Any, terms: dict[str, Any], form: _Form) -> Any:
-    a, b, *values = vary_together(list(map(jnp.asarray, (a, b, *terms.values()))))
-    terms = dict(zip(terms, values, strict=True))
-    spec, a, b = matmul_spec(a, b, form.trans_a, form.trans_b)
-    sizes = spec.sizes([a.shape, b.shape])
+    spec, arrays, pattern = Factors.of(a, b, form.trans_a, form.trans_b)
+    (a, b), pattern, values = grouped(
+        vary_together([*arrays, *pattern, *map(jnp.asarray, terms.values())]), [2, len(pattern), len(terms)]
+    )
+    terms, sizes = dict(zip(terms, values, strict=True)), spec.sizes([x.shape for x in (a, b, *pattern)])
     out_dtype = _out_dtype(a, b, terms.get("c"), form.options)
     aux_dtype = out_dtype if form.aux_dtype is None else form.aux_dtype
     for name, x in terms.items():
@@ -181,10 +185,10 @@ def _gemm(a: Any, b: Any, terms: dict[str, Any], form: _Form) -> Any:
                 jnp.max(jnp.abs(y), initial=0) if form.return_amax else None,
             )
 
-    avals = Arrays([jax.typeof(a), jax.typeof(b)], [], [])
+    avals = Arrays([jax.typeof(a), jax.typeof(b)], [], list(map(jax.typeof, pattern)))
     options, in_place = form.options._replace(out_dtype=out_dtype), form.in_place and has_c
     fusion = fusing.fuse("activation", function, spec, options, avals, (), in_place, form.residual_name, rounds=False)
-    result = fusion.run([a, b])
+    result = fusion.run([a, b], pattern)
     return result if form.return_aux or form.return_amax else result.out
 
 

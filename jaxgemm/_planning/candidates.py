@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from jaxgemm._backends.hopper import limits
-from jaxgemm._backends.hopper.geometry import Geometry
+from jaxgemm._backends.hopper.geometry import SLAB, Geometry, in_runs
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
 from jaxgemm._core.problem import Problem
@@ -45,16 +45,21 @@ _EPILOGUE_TILES = (
 )
 # Gathered rows cost more to load than a cluster's shared ones, and these multiply the most for each.
 _GATHER_TILES = (Config(192, 256, swap=True), Config(160, 256, swap=True), Config(128, 256, swap=True))
+# A block row has few rows, and only its blocks can be shared.
+_SPARSE_TILES = (Config(128, 256, cluster_n=2), Config(64, 256, swap=True), Config(64, 256, pingpong=True))
+_SPARSE_BAND = 1024  # Columns of the dense operand.
 _MAX_STAGES = 8  # More do not make up for the store slots that they displace.
 _MIN_SPLIT_K = 256
 _BAND_ELEMENTS = 12 << 20  # Of lhs, which should stay in the L2 cache while a band crosses N.
 
 
 def candidates(problem: Problem, device: Device) -> Iterator[Config]:
-    more = _GATHER_TILES if problem.structure == "ragged_m" else (Config(256, 128, swap=True),)
+    more: tuple[Config, ...] = _GATHER_TILES if problem.structure == "ragged_m" else (Config(256, 128, swap=True),)
+    more += _SPARSE_TILES if problem.run and problem.structure == "ragged_k" else ()
     for config in _TILES + _EPILOGUE_TILES * bool(problem.epilogue) + more * bool(problem.gathered):
         if problem.structure == "ragged_m" and config.swap and config.block_m > 32:
-            config = dataclasses.replace(config, row_step=32 if config.block_m > 64 else 16)
+            step = SLAB if in_runs(problem) else 32 if config.block_m > 64 else 16
+            config = dataclasses.replace(config, row_step=step)
         config = _deepest(problem, dataclasses.replace(config, raster_width=_raster_width(problem, config)))
         if limits.why_not_config(problem, config):
             continue
@@ -92,4 +97,6 @@ def _raster_width(problem: Problem, config: Config) -> int:
         # Where rhs stays in the cache anyway, narrow bands write whole rows at a time, which HBM prefers.
         is_small = problem.epilogue and problem.k * problem.n <= RESIDENT_ELEMENTS
         return 2 if is_small else config.raster_width
+    if problem.run and problem.structure == "ragged_k":
+        return _SPARSE_BAND // (config.block_n * config.cluster_n)
     return max(4, min(_BAND_ELEMENTS // (config.block_m * config.cluster_m * problem.mean_k), 16))

@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from jaxgemm._backends.hopper import instructions
-from jaxgemm._backends.hopper.geometry import Geometry, block_k, is_addressable, is_tf32, operand_dtype
+from jaxgemm._backends.hopper.geometry import Geometry, block_k, is_addressable, is_tf32, operand_dtype, picks_rows
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
 from jaxgemm._core.epilogue import Port
@@ -88,7 +88,7 @@ def hopper_microseconds(problem: Problem, config: Config, device: Device) -> flo
     least = r.step + r.latency / (c.stages - 1 - c.pingpong + 0.5)
     step = _overlapped(r.core_sharpness, least, r.multiply * height * c.block_n / 1024, load)
     step *= 1 + r.paired_pingpong * (is_dense and c.pingpong and c.cluster_size > 1) + r.swapped * (is_dense and c.swap)
-    if p.gathered:
+    if picks_rows(p):
         step += (c.block_n if p.gathered == "rhs" else height) / 8 * (r.gather + c.pingpong * r.pingpong_gather)
     if p.structure == "ragged_k":
         loop = (p.mean_k / block_k(p) + 0.5) / c.split_k * step
@@ -173,6 +173,8 @@ def _megabytes(p: Problem) -> tuple[float, float, float]:
     rhs = (1 if p.shared_rhs else p.batch) * _groups_with_rows(p) * p.k * p.n * unit
     ports = (*p.epilogue.operands, *p.epilogue.results) if p.epilogue else [Port(p.out_dtype)]
     element = sum(port.dtype.itemsize * (1 + port.packed) for port in ports if port.is_matrix)
+    if p.run:  # The groups gather the same rows, mostly from the cache.
+        lhs, rhs = (lhs / p.groups, rhs) if p.gathered == "lhs" else (lhs, rhs / p.groups)
     return lhs, rhs, p.out_matrices * p.m * p.out_n * element * 1e-6
 
 

@@ -14,6 +14,7 @@ from jaxgemm._core.device import CPU, H100, Device, as_device
 from jaxgemm._core.problem import Problem
 from jaxgemm._planning import planner
 from jaxgemm._planning.planner import Backend
+from jaxgemm._product.blocked import Blocked
 from jaxgemm._product.layout import Layout
 from jaxgemm._product.options import Options, standard_promotion
 from jaxgemm._product.spec import Spec
@@ -39,14 +40,17 @@ class Target(NamedTuple):
 def check_request(spec: Spec, options: Options, avals: Sequence[Any]) -> None:
     """Raises, while tracing, what would be an error on every platform."""
     if is_symbolic(avals):
-        if spec.is_ragged or options.backend == "hopper":
+        if spec.indices or options.backend == "hopper":
             shapes = " and ".join(str(aval.shape) for aval in avals[:2])
-            raise TypeError(f"ragged products and backend='hopper' need static shapes, got {shapes}")
+            raise TypeError(f"ragged and block-sparse products and backend='hopper' need static shapes, got {shapes}")
     elif options.backend == "hopper":
         planner.check_hopper(problem_of(spec, options, avals), options.config)
 
 
 def problem_of(spec: Spec, options: Options, avals: Sequence[Any]) -> Problem:
+    if spec.sparse:
+        blocked = Blocked.of(spec, avals)
+        return problem_of(blocked.ragged, blocked.options(options), blocked.types(avals))
     return Layout.choose(spec, [aval.shape for aval in avals]).problem([aval.dtype for aval in avals], options)
 
 
@@ -122,7 +126,13 @@ def _device(platform: str, abstract: Any, backend: Backend | None) -> Device:
 def run(
     spec: Spec, options: Options, target: Target, *operands: jax.Array, plan: planner.Plan | None = None
 ) -> jax.Array:
-    """A bare product of lhs, rhs and, if ragged, the bounds."""
+    """A bare product of lhs, rhs and any bounds or pattern."""
+    if spec.sparse:
+        blocked = Blocked.of(spec, operands)
+        walk = blocked.walk(operands[2])
+        return blocked.unfold(
+            run(blocked.ragged, blocked.options(options), target, *blocked.fold(operands, walk)), walk
+        )
     if is_symbolic(operands):
         return _dense_xla(spec, options, target.device, *operands)
     plan = plan or target.plan(problem_of(spec, options, operands), options)

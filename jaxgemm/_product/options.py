@@ -23,8 +23,9 @@ class Options:
     backend: Backend | None
     config: Config | None
     interpret: bool
-    may_round: bool = False  # See `Problem`, as for the next.
+    may_round: bool = False  # See `Problem`, as for the rest.
     skips_dead_rows: bool = False
+    run: int | None = None  # With one, the second factor is gathered.
 
 
 @contextlib.contextmanager

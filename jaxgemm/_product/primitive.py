@@ -15,9 +15,9 @@ from jax.interpreters import ad, batching
 from jaxgemm._product import lowering
 from jaxgemm._product.options import Options
 from jaxgemm._product.sharding import Split, vary_together
-from jaxgemm._product.spec import ROW, Spec
+from jaxgemm._product.spec import BLOCK, ROW, Spec, within
 
-# Its operands are lhs, rhs and, if ragged, the group bounds.
+# Its operands are lhs, rhs and any group bounds or block-sparse pattern.
 product_p = Primitive("jaxgemm_product")
 
 
@@ -53,7 +53,7 @@ def transposed(
     lhs, rhs = (spec.out, spec.rhs) if index == 0 else (spec.lhs, spec.out)
     may_round = options.may_round or (cotangent != dtypes[0] == dtypes[1] and dtypes[0].itemsize == 2)
     options = dataclasses.replace(options, out_dtype=dtypes[index], config=None, may_round=may_round)
-    return Spec(lhs, rhs, spec.operands[index], spec.bounds), options
+    return dataclasses.replace(spec, lhs=lhs, rhs=rhs, out=spec.operands[index]), options
 
 
 def _transpose(cotangent: Any, *operands: Any, spec: Spec, options: Options) -> list[Any]:
@@ -72,13 +72,13 @@ def batched(
     """Gives the mapped axis the label `new`, first in the output. An operand that is not mapped stays shared."""
     operands, labels = list(operands), [spec.lhs, spec.rhs, spec.bounds]
     for i, dim in enumerate(dims):
-        if dim is None and ROW in labels[i] and dims[2] is not None:  # Rows go with their bounds.
+        if dim is None and within(labels[i], (ROW, BLOCK)) and dims[2] is not None:  # They go with their indices.
             operands[i], dim = jnp.broadcast_to(operands[i], (size, *operands[i].shape)), 0
         if dim is not None:
             if i == 2:
                 operands[i], dim = jnp.moveaxis(operands[i], dim, 0), 0
             labels[i] = (*labels[i][:dim], new, *labels[i][dim:])
-    return Spec(labels[0], labels[1], (new, *spec.out), labels[2]), operands
+    return Spec(labels[0], labels[1], (new, *spec.out), labels[2], spec.sparse), operands
 
 
 def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, spec: Spec, options: Options) -> Any:

@@ -6,10 +6,16 @@ from collections.abc import Sequence
 Labels = tuple[int, ...]
 DotDimensions = tuple[tuple[Labels, Labels], tuple[Labels, Labels]]
 
-# The three special labels. Every other one is a non-negative number.
+# The special labels. Every other one is a non-negative number.
 ROW = -1  # The ragged axis. Two of the three arrays have it.
 GROUP = -2  # The third has this instead, and each row meets only its own group.
 GATE = -3  # Next to the last axis or after it, and of length 2: an epilogue sees both elements at once.
+# A block-sparse array has `BLOCKS`: its stored blocks, and their rows and columns. Each of the other two
+# arrays has one of the axes of its `MATRIX`. The pattern gives each block a `PLACE` along both.
+BLOCK, PLACE = -4, -9
+BLOCKS, MATRIX = (BLOCK, -5, -6), (-7, -8)
+
+_SPELLINGS = dict(zip((ROW, GROUP, GATE, *BLOCKS, *MATRIX), "RG2BIJMK", strict=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,13 +23,15 @@ class Spec:
     """One label per axis of each array. Labels that are missing from `out` are summed over.
 
     `bounds` labels the leading axes of a ragged product's group bounds. Both arrays that have
-    `ROW` have these labels too.
+    `ROW` have these labels too. For a block-sparse product it labels those of the pattern, which the
+    blocks have too, and `sparse` is the shape of the matrix and then of a block.
     """
 
     lhs: Labels
     rhs: Labels
     out: Labels
     bounds: Labels = ()
+    sparse: tuple[int, ...] = ()
 
     @classmethod
     def of_dot(cls, lhs_rank: int, rhs_rank: int, dimensions: DotDimensions) -> "Spec":
@@ -39,9 +47,15 @@ class Spec:
         return ROW in self.lhs + self.rhs
 
     @property
+    def indices(self) -> list[Labels]:
+        """The labels of the bounds or the pattern, unless it is dense."""
+        if self.sparse:
+            return [(*self.bounds, BLOCK, PLACE)]
+        return [(*self.bounds, GROUP)] * bool(within(self.lhs + self.rhs + self.out, (ROW, GROUP)))
+
+    @property
     def operands(self) -> tuple[Labels, ...]:
-        """The labels of lhs, rhs and, if ragged, the bounds."""
-        return (self.lhs, self.rhs, (*self.bounds, GROUP)) if self.is_ragged else (self.lhs, self.rhs)
+        return self.lhs, self.rhs, *self.indices
 
     @property
     def dot_dimensions(self) -> DotDimensions:
@@ -58,16 +72,19 @@ class Spec:
         return max(self.lhs + self.rhs + self.out + (0,)) + 1
 
     def renamed(self, names: dict[int, int]) -> "Spec":
-        return Spec(*(tuple(names.get(x, x) for x in labels) for labels in dataclasses.astuple(self)))
+        lhs, rhs, out, bounds = (tuple(names.get(x, x) for x in labels) for labels in dataclasses.astuple(self)[:4])
+        return Spec(lhs, rhs, out, bounds, self.sparse)
 
-    def sizes(self, shapes: Sequence[tuple[int, ...]]) -> dict[int, int]:
-        """Each label's length, given the shapes of lhs, rhs and, if ragged, the bounds."""
-        sizes = dict(zip(self.lhs + self.rhs, shapes[0] + shapes[1], strict=True))
-        return sizes | {GROUP: shapes[2][-1] - 1} if self.is_ragged else sizes
+    def sizes(self, shapes: Sequence[tuple[int, ...]], labels: Sequence[Labels] | None = None) -> dict[int, int]:
+        """Each label's length, given the shapes of the `operands`, or of arrays with other labels that end alike."""
+        pairs = zip(labels or self.operands, shapes, strict=True)
+        sizes = {label: size for own, shape in pairs for label, size in zip(own, shape, strict=True)}
+        sizes |= dict(zip(MATRIX + BLOCKS[1:], self.sparse, strict=False))
+        return sizes | {GROUP: sizes[GROUP] - 1} if GROUP in sizes else sizes  # The bounds have one more.
 
     def __repr__(self) -> str:
         def spell(labels: Labels) -> str:
-            return "".join({ROW: "R", GROUP: "G", GATE: "2"}.get(x, chr(ord("a") + x)) for x in labels)
+            return "".join(_SPELLINGS.get(x, chr(ord("a") + x)) for x in labels)
 
         return f"{spell(self.lhs)},{spell(self.rhs)}->{spell(self.out)}"
 

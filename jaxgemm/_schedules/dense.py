@@ -17,4 +17,5 @@ class Dense(Schedule):
         per_matrix = self._rows_per_matrix * self.col_tiles
         matrix = div(index, per_matrix) if self.max_count > per_matrix else 0
         batch, part = div(matrix, self.config.split_k), rem(matrix, self.config.split_k)
-        return self._split(self._matrix_tile(rem(index, per_matrix), batch, batch, 0, self.problem.k), part)
+        corner = self._raster(rem(index, per_matrix), self._rows_per_matrix)
+        return self._split(self._matrix_tile(*corner, batch, batch, 0, self.problem.k), part)

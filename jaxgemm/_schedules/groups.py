@@ -51,12 +51,12 @@ def count_up_to(rising: jax.Array, values: jax.Array) -> jax.Array:
     """For each of `values`, how many of `rising` are no greater."""
     if rising.size * values.size <= _MAX_PAIRS:
         return _sum_where(rising <= values[:, None], jnp.ones_like(rising))
-    return jnp.searchsorted(rising, values, side="right").astype(jnp.int32)
+    return jnp.searchsorted(rising, values, side="right", method="scan_unrolled").astype(jnp.int32)
 
 
 def group_of_rows(bounds: jax.Array, rows: int) -> jax.Array:
     """For `bounds [..., groups + 1]`, each row's group as `[..., rows]`; `groups` if it has none."""
-    search = jnp.vectorize(lambda b: jnp.searchsorted(b, jnp.arange(rows), side="right"), signature="(g)->(r)")
+    search = jnp.vectorize(lambda b: count_up_to(b, jnp.arange(rows, dtype=b.dtype)), signature="(g)->(r)")
     group = search(bounds) - 1
     return jnp.where(group < 0, bounds.shape[-1] - 1, group)
 

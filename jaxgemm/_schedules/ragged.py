@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jaxgemm._core.integers import Int, cdiv, div, rem, select
 from jaxgemm._schedules.groups import count_up_to, largest_first, take
-from jaxgemm._schedules.tile import Schedule, Table, Tile
+from jaxgemm._schedules.tile import BLOCK_K, Schedule, Table, Tile
 
 # Places in a table, past the fields of its first tile.
 _COUNT = (0, len(Tile._fields))
@@ -128,12 +128,25 @@ class RaggedK(_Tabulated):
 
     @property
     def masks_k(self) -> bool:
-        return self.problem.trans_lhs  # Otherwise the groups have been padded to whole steps.
+        p = self.problem  # Unless lhs is transposed, the groups have been padded to whole steps.
+        return p.trans_lhs and (p.run or 1) % BLOCK_K != 0
 
     def _tiles(self, bounds: jax.Array, index: jax.Array) -> tuple[Tile, Int]:
         starts, sizes = bounds[:, :-1].ravel(), jnp.diff(bounds).ravel()
-        per_matrix = self._rows_per_matrix * self.col_tiles
-        out = take(largest_first(sizes), div(index, per_matrix))
-        batch = div(out, self.problem.groups)
-        tiles = self._matrix_tile(rem(index, per_matrix), batch, out, take(starts, out), take(sizes, out))
+        rank, row, col = (self._by_bands if self.problem.run else self._by_groups)(index)
+        out = take(largest_first(sizes), rank)
+        tiles = self._matrix_tile(row, col, div(out, self.problem.groups), out, take(starts, out), take(sizes, out))
         return tiles, self.row_tiles * self.col_tiles
+
+    def _by_groups(self, index: Int) -> tuple[Int, Int, Int]:
+        """A tile's group by rank, its tile row and its first column."""
+        per_matrix = self._rows_per_matrix * self.col_tiles
+        return div(index, per_matrix), *self._raster(rem(index, per_matrix), self._rows_per_matrix)
+
+    def _by_bands(self, index: Int) -> tuple[Int, Int, Int]:
+        """Where all groups gather from the same rows of rhs, a band of its columns stays in the cache for them."""
+        most = self.config.raster_width
+        first, inside = div(index, self.row_tiles * most) * most, rem(index, self.row_tiles * most)
+        width = jnp.clip(self.col_tiles - first, 1, most)
+        row, col = div(inside, width), (first + rem(inside, width)) * self.config.block_n * self.config.cluster_n
+        return div(row, self._rows_per_matrix), rem(row, self._rows_per_matrix), col

@@ -94,9 +94,8 @@ class Schedule(abc.ABC):
         col += (band & 1) * (cols - 1 - 2 * col)
         return row, col * (self.config.block_n * self.config.cluster_n)
 
-    def _matrix_tile(self, index: Int, batch: Int, out: Int, k_start: Int, k_size: Int) -> Tile:
-        """Tile number `index` of a whole [m, n] output matrix."""
-        row, col = self._raster(index, self._rows_per_matrix)
+    def _matrix_tile(self, row: Int, col: Int, batch: Int, out: Int, k_start: Int, k_size: Int) -> Tile:
+        """A tile of a whole [m, n] output matrix, given its tile row and its first column."""
         return Tile(
             lhs=0 if self.problem.shared_lhs else batch,
             rhs=0 if self.problem.shared_rhs else batch,

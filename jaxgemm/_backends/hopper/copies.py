@@ -28,7 +28,7 @@ def factors(p: Problem, lhs: jax.Array, rhs: Sequence[jax.Array], bounds: Sequen
         else:
             rhs = [_alternated(rhs if len(rhs) == 2 else jnp.split(rhs[0], 2, axis=2))]
     if is_tf32(p):  # wgmma reads 32-bit operands only with K as their minor axis.
-        if p.structure == "ragged_k":
+        if p.structure == "ragged_k" and not p.run:  # Runs are whole steps already.
             p, lhs, rhs, bounds = _with_whole_steps(p, lhs, rhs, bounds)
         lhs, rhs = _transposed(lhs) if p.trans_lhs else lhs, rhs if p.trans_rhs else list(map(_transposed, rhs))
         p = dataclasses.replace(p, trans_lhs=False, trans_rhs=True)

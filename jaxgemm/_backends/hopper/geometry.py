@@ -57,6 +57,17 @@ def block_k(problem: Problem) -> int:
     return PANEL_BYTES // operand_dtype(problem).itemsize
 
 
+def in_runs(problem: Problem) -> bool:
+    """Whether gathered rows come in runs that are long enough for TMA. Otherwise threads copy them."""
+    return (
+        problem.run is not None and problem.run % (block_k(problem) if problem.structure == "ragged_k" else SLAB) == 0
+    )
+
+
+def picks_rows(problem: Problem) -> bool:
+    return bool(problem.gathered) and not in_runs(problem)
+
+
 def is_addressable(width: int, dtype: np.dtype) -> bool:
     """Whether TMA can read or write an array with rows of this many elements."""
     return width * dtype.itemsize % TMA_ALIGNMENT == 0

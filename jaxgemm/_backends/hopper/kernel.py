@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._backends.hopper import threads
 from jaxgemm._backends.hopper.chunks import Part, traced
 from jaxgemm._backends.hopper.epilogue import Finisher
-from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, block_k
+from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, block_k, picks_rows
 from jaxgemm._backends.hopper.mosaic import Ref, either, when
 from jaxgemm._backends.hopper.operand import Operand
 from jaxgemm._backends.hopper.queue import RoundRobin
@@ -44,7 +44,8 @@ class Block:
 
     def produce(self) -> None:
         plgpu.set_max_registers(self.geometry.producer_registers, action="decrease")
-        stages = self.geometry.config.stages
+        stages, problem = self.geometry.config.stages, self.geometry.problem
+        along_k = problem.structure == "ragged_k"
 
         def load_tile(turn: Int, tile: Tile, first_step: Int) -> None:
             steps = self._steps(tile)
@@ -57,12 +58,12 @@ class Block:
 
             def take_step(i: Int, rows: Any) -> Any:
                 # Gathered rows of K are looked up a step ahead, which hides the latency.
-                later = rows if self.lhs.k_minor else self._gathered_rows(tile.k_start + (i + 1) * BLOCK_K)
+                later = self._gathered_rows(tile.k_start + (i + 1) * block_k(problem)) if along_k else rows
                 when(steps > 0)(lambda: load_step(i, rows))
                 self.queue.advance(turn, i, steps)
                 return later
 
-            first = self._gathered_rows(tile.row if self.lhs.k_minor else tile.k_start)
+            first = self._gathered_rows(tile.k_start if along_k else tile.row)
             lax.fori_loop(0, jnp.maximum(steps, 1), take_step, first)
 
         turns, steps = self._for_each_tile(load_tile, self.queue.next_for_producer)
@@ -70,8 +71,8 @@ class Block:
         # A block must outlive the arrivals that the rest of its cluster sends it.
         pl.loop(0, jnp.minimum(steps, stages))(lambda slot: plgpu.barrier_wait(self.empty.at[slot]))
 
-    def _gathered_rows(self, first: Int) -> jax.Array | None:
-        return next((x.rows(first) for x in (self.lhs, self.rhs) if x.is_gathered), None)
+    def _gathered_rows(self, first: Int) -> Any:
+        return next((x.rows(first) for x in (self.lhs, self.rhs) if x.is_gathered or x.runs), None)
 
     def _loaders(self, tile: Tile, i: Int, rows: Any) -> list[Callable[[Int, Ref], None]]:
         """For each operand, what starts loading step `i` into a slot, to land on a barrier."""
@@ -79,6 +80,8 @@ class Block:
         k, left = tile.k_start + i * block_k(g.problem), tile.k_size - i * BLOCK_K
 
         def loader(x: Operand, matrix: Int, corner: Int, heights: Sequence[int]) -> Callable[[Int, Ref], None]:
+            if x.runs:
+                return lambda slot, barrier: x.load_runs(slot, barrier, matrix, corner, k, rows)
             if x.is_gathered:
                 return x.row_loader(matrix, rows, *((tile.rows, k) if x.k_minor else (left, corner)))
             return lambda slot, barrier: either(
@@ -126,7 +129,7 @@ class Block:
             slot = rem(first_step + i, g.config.stages)
             plgpu.barrier_wait(self._full(turn, slot))
             if not self.lhs.stages.interpreted:
-                when(bool(g.problem.gathered) or self._is_partial(tile, i))(threads.show_copies_to_tensor_cores)
+                when(picks_rows(g.problem) or self._is_partial(tile, i))(threads.show_copies_to_tensor_cores)
             plgpu.wgmma(
                 acc if width == g.b_extent else acc.at[:, :width],
                 a.view(slot, a_start, g.acc_shape[0], k_last=True),

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._backends.hopper import mosaic
 from jaxgemm._backends.hopper.chunks import Part, traced
 from jaxgemm._backends.hopper.epilogue import Finisher
-from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, operand_dtype
+from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, in_runs, operand_dtype
 from jaxgemm._backends.hopper.kernel import Block
 from jaxgemm._backends.hopper.mosaic import when
 from jaxgemm._backends.hopper.operand import Operand
@@ -39,6 +39,7 @@ def launch(
     problem, config = schedule.problem, schedule.config
     geometry, interpreted, clustered = Geometry(problem, config), interpret is not None, config.cluster_size > 1
     workers = min(cores // config.cluster_size, schedule.max_count)
+    along = "k" if problem.structure == "ragged_k" else "extent"
 
     def operand(side: Side, extent: int, k_minor: bool, shared_by: int) -> Operand:
         return Operand.create(
@@ -48,7 +49,8 @@ def launch(
             k_minor=k_minor,
             interpreted=interpreted,
             multicast_axis="cluster" if shared_by > 1 else None,
-            is_gathered=problem.gathered == side,
+            is_gathered=problem.gathered == side and not in_runs(problem),
+            runs=along if problem.gathered == side and in_runs(problem) else None,
             second_term=problem.k // 2 if problem.terms == 2 else None,
         )
 

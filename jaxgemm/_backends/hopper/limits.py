@@ -17,10 +17,12 @@ from jaxgemm._backends.hopper.geometry import (
     SLAB,
     TMA_ALIGNMENT,
     Geometry,
+    in_runs,
     is_addressable,
     is_tf32,
     needs_rescaling,
     operand_dtype,
+    picks_rows,
 )
 from jaxgemm._core.config import Config
 from jaxgemm._core.problem import Problem
@@ -28,6 +30,7 @@ from jaxgemm._schedules.tile import BLOCK_K
 
 MAX_EXTENT = 2**31 - 2**20  # Coordinates are int32, and the last tile may reach past the array.
 _MAX_ACCUMULATOR = 192 * 128  # f32 values in one warpgroup's registers.
+_RESCALED = "a float32 cotangent is rescaled"
 
 
 def why_not_problem(problem: Problem) -> str | None:
@@ -42,6 +45,12 @@ def why_not_problem(problem: Problem) -> str | None:
             return f"the kernels do not compute precision {p.precision} from {p.lhs_dtype} and {p.rhs_dtype}"
     elif dtype == F32 and p.precision not in (lax.Precision.DEFAULT, lax.Precision.HIGH):
         return f"the kernels multiply float32 as tf32, which precision {p.precision} does not allow"
+    if p.gathered and not can_gather(p):
+        return (
+            _RESCALED
+            if needs_rescaling(p)
+            else "in tf32, a block's and the matrix's summed axes must be multiples of 32"
+        )
     if max(p.m, p.n, p.k + p.groups * BLOCK_K * is_tf32(p), p.batch * p.groups) > MAX_EXTENT:
         return f"the kernels take axes of at most {MAX_EXTENT} elements"
     return None
@@ -49,13 +58,13 @@ def why_not_problem(problem: Problem) -> str | None:
 
 def why_not_epilogue(problem: Problem) -> str | None:
     assert problem.epilogue
-    return "a float32 cotangent is rescaled" if needs_rescaling(problem) else instructions.why_not(problem.epilogue)
+    return _RESCALED if needs_rescaling(problem) else instructions.why_not(problem.epilogue)
 
 
 def can_gather(problem: Problem) -> bool:
     """Whether the kernel reads the ragged rows from an array that XLA need not first rearrange."""
     if is_tf32(problem):  # A row's bytes must fit 32 bits.
-        return problem.structure == "ragged_m" and problem.k < 2**29
+        return in_runs(problem) or (problem.structure == "ragged_m" and problem.k < 2**29)
     return not needs_rescaling(problem)
 
 
@@ -96,9 +105,11 @@ def why_not_config(problem: Problem, config: Config) -> str | None:
         return f"stages must be from 2 to {g.max_stages} for this {what}, got {c.stages}"
     if problem.structure == "ragged_m" and c.cluster_m > 1:
         return "cluster_m must be 1 for a ragged M, whose row tiles may lie in different groups"
-    if problem.gathered and (c.cluster_n if problem.gathered == "lhs" else c.cluster_m) > 1:
+    if picks_rows(problem) and (c.cluster_n if problem.gathered == "lhs" else c.cluster_m) > 1:
         return f"a cluster cannot share its loads of {problem.gathered}, which is gathered"
-    if problem.gathered and c.block_m % GATHERED_ROWS:
+    if in_runs(problem) and problem.structure == "ragged_m" and c.heights[0] % SLAB:
+        return f"block_m and row_step must be multiples of {SLAB} for these blocks, got {c.block_m} and {c.row_step}"
+    if picks_rows(problem) and c.block_m % GATHERED_ROWS:
         return f"block_m must be a multiple of {GATHERED_ROWS} for gathered rows, got {c.block_m}"
     if c.row_step and not (problem.structure == "ragged_m" and c.swap):
         return "row_step needs swap=True and a ragged M"

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxgemm._backends.hopper import mosaic, threads
 from jaxgemm._backends.hopper.geometry import MAX_CLUSTER, PANEL_BYTES, SLAB
 from jaxgemm._backends.hopper.mosaic import Ref, either
 from jaxgemm._backends.hopper.panels import Panels
-from jaxgemm._core.integers import Int, div
+from jaxgemm._core.integers import Int, div, select
 from jaxgemm._schedules.tile import BLOCK_K
 
 
@@ -30,7 +30,8 @@ class Operand:
     stages: Panels
     k_minor: bool
     multicast_axis: str | None
-    is_gathered: bool
+    is_gathered: bool  # Row by row.
+    runs: Literal["k", "extent"] | None  # Or else along which axis it is gathered, by whole steps or slabs.
     second_term: int | None  # Where along K the second array takes over, in a sum of two products.
     turns: int = 1
     offset: int = 0
@@ -52,7 +53,11 @@ class Operand:
         """The arrivals that a load makes at its barrier."""
         if self.is_gathered:
             return 1
-        return self.stages.rows // SLAB if self.k_minor and self.turns > 1 else self.stages.count
+        return (
+            self.stages.rows // SLAB
+            if self.k_minor and (self.turns > 1 or self.runs == "extent")
+            else self.stages.count
+        )
 
     def load(self, slot: Int, barrier: Ref, matrix: Int, start: Int, k_start: Int, extent: int) -> None:
         """Starts loading by TMA. What lies past the array arrives as zeros.
@@ -78,8 +83,23 @@ class Operand:
             source = self.arrays[i % self.turns].at[matrix, *where]
             plgpu.copy_gmem_to_smem(source, target, barrier, collective_axes=self.multicast_axis)
 
-    def rows(self, first: Int) -> jax.Array:
-        """Where the rows of a block are in the array."""
+    def load_runs(self, slot: Int, barrier: Ref, matrix: Int, start: Int, k_start: Int, rows: Sequence[Int]) -> None:
+        """The same, with `rows` in place of one of the starts. One that is negative loads zeros."""
+        array, stages = self.arrays[0], self.stages
+        end = array.shape[2 if self.k_minor and self.runs == "k" else 1]
+        for i, row in enumerate(select(row < 0, end, row) for row in rows):
+            if self.runs == "k":
+                self.load(slot, barrier, matrix, start, row, stages.rows if self.k_minor else stages.cols)
+            else:
+                source = array.at[matrix, pl.ds(row, SLAB), pl.ds(k_start, stages.width)]
+                target = stages.panel(slot, 0, pl.ds(i * SLAB, SLAB))
+                plgpu.copy_gmem_to_smem(source, target, barrier, collective_axes=self.multicast_axis)
+
+    def rows(self, first: Int) -> Any:
+        """Where the rows of a block are in the array, or where each of its runs starts."""
+        if self.runs:
+            offsets = [0] if self.runs == "k" else range(0, self.stages.rows, SLAB)
+            return [self.tokens[jnp.minimum(first + i, self.tokens.shape[0] - 1)] for i in offsets]
         rows, interpreted = first + self._pieces(0), self.stages.interpreted
         return mosaic.gather(self.tokens, rows, threads.PIECES, interpreted=interpreted) if self.is_gathered else rows
 
