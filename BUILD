@@ -13,6 +13,7 @@ py_library(
         "@pypi//jax",
         "@pypi//jaxlib",
         "@pypi//numpy",
+        "@pypi//scipy",
     ],
 )
 
@@ -61,10 +62,13 @@ py_binary(
         main = "tests/bazel_main.py",
         deps = [
             ":jaxgemm",
+            "@pypi//huggingface_hub",
+            "@pypi//matplotlib",
             "@pypi//optax",
             "@pypi//pytest",
             "@pypi//pytest_timeout",
             "@pypi//pytest_xdist",
+            "@pypi//safetensors",
             "@pypi//tabulate",
             "@pypi//tqdm",
         ],

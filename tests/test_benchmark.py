@@ -9,7 +9,7 @@ import pytest
 
 import jaxgemm
 from jaxgemm import blas
-from tuning import benchmark, cases, compiler, data, fused, products, streaming, workload
+from tuning import benchmark, cases, compiler, data, fused, products, sparse, streaming, workload
 
 
 def run(tmp_path, *arguments, against=("jax", "bare")):
@@ -105,6 +105,8 @@ def test_costs(text, flops, least_bytes):
         "copy:8x8+grad",
         "moe:8x8x8x2",
         "moe:8x8x8x2x3",
+        "sparse:8x8x8x3x50",
+        "sampled:8x8x8x4x101",
     ],
 )
 def test_bad_case(text, capsys):
@@ -138,6 +140,14 @@ def test_one_wrong_fused_row_fails_the_run(tmp_path, monkeypatch, where):
     status, (case,) = run(tmp_path, "gelu:2048x48x32+grad")
     assert_wrong(status, case)
     assert case["jax"]["microseconds"] > 0
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "sparse-rhs" else pytest.param(name, marks=pytest.mark.slow) for name in sparse.WORKLOADS]
+)
+def test_sparse_workloads(tmp_path, name):
+    status, (case,) = run(tmp_path, f"{name}:64x8x32x16x100", against=[])
+    assert status == 0 and case["jaxgemm"]["microseconds"] > 0 and case["jaxgemm"]["error"] < 0.01
 
 
 def test_moe_workload(tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""One example trains like the same model on lax.ragged_dot, and the other matches a single device."""
+"""The examples agree with plain JAX."""
 
 import dataclasses
 import functools
@@ -7,10 +7,12 @@ import re
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 from jax.sharding import NamedSharding
 
-from examples import expert_parallel, train_moe
+from examples import expert_parallel, prune_gpt2, train_moe
 from tests import absent_gpu
+from tests.oracle import normal
 from tests.test_compile import needs_compiler
 
 
@@ -50,6 +52,19 @@ def test_expert_parallelism_matches_one_device(capsys):
     expert_parallel.main(jax.devices("cpu"))
     differences = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[1:]]
     assert len(differences) == 5 and all(x < 2**-7 for x in differences)  # Each device rounds its part of a sum.
+
+
+def test_pruning(tmp_path, capsys):
+    arguments = [str(tmp_path), "--block", "8", "--density", "0.25", "--plot", str(tmp_path / "pattern.png")]
+    with pytest.raises(SystemExit):
+        prune_gpt2.main(arguments)
+    assert "cannot read GPT-2's weights" in capsys.readouterr().err
+
+    shapes = {"h.0.mlp.c_fc.weight": (16, 64), "h.0.mlp.c_fc.bias": (64,), "wte.weight": (50, 16)}
+    weights = {name: normal(0, *shape, dtype=np.float32) for name, shape in shapes.items()}
+    safetensors.numpy.save_file(weights, tmp_path / "model.safetensors")
+    prune_gpt2.main(arguments)
+    assert "[4,8,8]" in capsys.readouterr().out and (tmp_path / "pattern.png").read_bytes().startswith(b"\x89PNG")
 
 
 @needs_compiler

@@ -5,7 +5,7 @@ import functools
 import re
 import textwrap
 
-from tuning import experts, fused, products, streaming
+from tuning import experts, fused, products, sparse, streaming
 from tuning.workload import Workload
 
 
@@ -19,6 +19,8 @@ NAME:MxNxK[+grad]: a fused operation, where an MLP has hidden size K and inner w
 {_listed(fused.WORKLOADS)}
 NAME:TOKENSxHIDDENxINNERxEXPERTSxTOPK[+grad]: a whole mixture-of-experts layer. NAME is one of
 {_listed(experts.WORKLOADS)}
+NAME:MxNxKxBLOCKxPERCENT[+grad]: a product with a block-sparse [M, K] matrix of that density. NAME is one of
+{_listed(sparse.WORKLOADS)}
 NAME:[BATCHx]MxN[:f32]: an operation of jaxgemm.blas. NAME is one of
 {_listed(streaming.WORKLOADS)}"""
 
@@ -49,6 +51,10 @@ class Case:
             form, fits = f"{kind}:TOKENSxHIDDENxINNERxEXPERTSxTOPK[+grad]", len(sizes) == 5 and not f32
             if fits and sizes[4] > (choices := sizes[3] * experts.WORKLOADS[kind].shards):
                 raise ValueError(f"expected a TOPK of at most {choices}, the number of experts, got {text!r}")
+        elif kind in sparse.WORKLOADS:
+            form, fits = f"{kind}:MxNxKxBLOCKxPERCENT[+grad]", len(sizes) == 5 and not f32
+            if fits and all(sizes) and (sizes[0] % sizes[3] or sizes[2] % sizes[3] or sizes[4] > 100):
+                raise ValueError(f"expected a BLOCK that divides M and K, and a PERCENT of at most 100, got {text!r}")
         elif not kind:
             form, fits = "MxNxK[xGROUPS][+grad]", len(sizes) in (3, 4) and not f32
         else:
@@ -74,6 +80,8 @@ class Case:
             return streaming.workload(self.kind, self.sizes, self.dtype)
         if self.kind in experts.WORKLOADS:
             return experts.workload(self.kind, self.sizes, gradients=self.gradients)
+        if self.kind in sparse.WORKLOADS:
+            return sparse.workload(self.kind, self.sizes, gradients=self.gradients)
         if self.kind:
             return fused.WORKLOADS[self.kind](*self.sizes, gradients=self.gradients)
         if len(self.sizes) == 4:
@@ -135,6 +143,8 @@ GPU_SUITES = {
     ),
     "moe": [Case.parse(text + grad, label) for label, text in _MOE_LAYERS.items() for grad in ("", "+grad")],
     "moe-decode": [Case.parse(f"moe:{tokens}x2048x768x128x8", "Qwen3-30B") for tokens in (1, 8, 64, 256)],
+    "sparse": _cases(*(f"sparse:8192x8192x8192x{block}x{share}" for block in (128, 64, 32) for share in (10, 25, 50))),
+    "sparse-variants": _cases(*(f"{name}:8192x8192x8192x128x25" for name in list(sparse.WORKLOADS)[1:])),
     # Every shape here is 256 MiB, about five times an H100's L2 cache.
     "blas": _cases(
         *(f"{name}:16384x8192" for name in streaming.WORKLOADS),
