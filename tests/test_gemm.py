@@ -246,3 +246,9 @@ def test_python_numbers_fuse_under_x64(options):
     with jax.enable_x64():
         (plan,) = jaxgemm.explain(functools.partial(jaxgemm.gemm, **options), A, B, device="h100")
     assert plan.problem.epilogue
+
+
+@pytest.mark.parametrize("m, n", [(4, 1), (1, 4), (1, 1)])
+def test_in_place_with_an_axis_of_one(m, n):
+    a, b, c = np.ones((m, 3), F32), np.ones((3, n), F32), np.ones((m, n), F32)
+    np.testing.assert_array_equal(jaxgemm.gemm(a, b, c, alpha=2, in_place=True), 7 * c)

@@ -16,7 +16,7 @@ from jaxgemm._fused.stage import RESIDUAL_NAME, Arrays, Result, Stage, width
 from jaxgemm._ops import arguments
 from jaxgemm._product.options import sum_dtype
 from jaxgemm._product.sharding import vary_together
-from jaxgemm._product.spec import GROUP, ROW, Labels, Spec
+from jaxgemm._product.spec import GROUP, ROW, Labels, Spec, within
 
 Epilogue = Callable[..., Any]
 
@@ -149,6 +149,11 @@ def fuse(
         if rounds and not result.reduction and (result.dtype == sums or is_only):
             results[i] = result._replace(dtype=result_dtype(static, lhs, rhs))
     operands = [*labelled, *((x, labels_of(axes)) for x, axes in cut.operands)]
+    for i, (x, labels) in enumerate(
+        operands if in_place else ()
+    ):  # To be like a result, it needs its axes of length 1.
+        if x.size == inputs[0].size and labels == within(bare.space, labels):
+            operands[i] = x.reshape(inputs[0].shape), bare.space
     stage = bare.computing(cut.function, [(labels, x.dtype) for x, labels in operands], results)
 
     is_narrow = [jnp.issubdtype(r.dtype, jnp.floating) and r.dtype.itemsize <= 2 for r in results if not r.reduction]
