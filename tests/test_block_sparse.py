@@ -51,7 +51,17 @@ def test_a_traced_mask():
     make = jax.jit(lambda mask: BlockSparse.from_mask(X, mask, max_blocks=5))
     np.testing.assert_array_equal(make(MASK).todense(), MASKED)
     assert make(MASK).blocks.shape == (5, 2, 4) and not make(MASK).blocks[3:].any()
-    assert jnp.isnan(make(~MASK).blocks).all()
+    assert jnp.isnan(make(~MASK).blocks).all() and make(~MASK).indptr[-1] == 6
+
+    gradient = jax.jit(jax.grad(lambda x, mask: BlockSparse.from_mask(x, mask, max_blocks=5).blocks.sum()))
+    np.testing.assert_array_equal(gradient(X, MASK), MASKED != 0)
+    assert jnp.isnan(gradient(X, ~MASK)).any()
+
+
+def test_the_operator():
+    matrix = BlockSparse.from_mask(X, MASK)
+    for got, want in [(matrix @ X.T, MASKED @ X.T), (X.T @ matrix, X.T @ MASKED), (jnp.eye(6) @ matrix, MASKED)]:
+        np.testing.assert_array_equal(got, want)
 
 
 @pytest.mark.quick
@@ -108,6 +118,7 @@ def gebsr(values=24, **options):
         (lambda: make(indices=(0, 2**32, 1)), ValueError, r"indices\[1\] is"),
         (lambda: make(indices=(0.0, 2.0, 1.0)), TypeError, "indices must hold integers"),
         (lambda: make(blocks=(3, 8)), ValueError, r"blocks must be \[..., capacity, rows, cols\]"),
+        (lambda: jax.tree.map(jnp.float32, make()).todense(), TypeError, "must hold integers.* with_blocks"),
         (lambda: make(shape=6), TypeError, "shape must be two static integers"),
         (lambda: make().with_blocks(X), ValueError, r"blocks must end in the axes \(3, 2, 4\)"),
         (lambda: make(blocks=(2, 3, 2, 4)).to_scipy(), ValueError, "only one matrix"),
@@ -119,7 +130,7 @@ def gebsr(values=24, **options):
         (lambda: BlockSparse.from_mask(X, MASK, block_shape=(3, 4)), ValueError, r"each of \(2, 3\) blocks"),
         (lambda: BlockSparse.from_scipy(X), TypeError, "must be a SciPy sparse matrix"),
         (lambda: gebsr(23), ValueError, "values must hold 3 blocks of 2 x 4"),
-        (lambda: gebsr(index_base=1), ValueError, "must start at"),
+        (lambda: gebsr(index_base=1), ValueError, "indptr = row_ptr - 1: indptr must start at"),
         (lambda: gebsr(direction="col"), ValueError, "direction must be"),
     ],
 )

@@ -304,6 +304,18 @@ def test_an_epilogue_with_reductions(backend, batch):
     assert_like(ours, plain, matrix.blocks, eighths(1, *batch, 24, 40), eighths(2, 48), error=8 * APPROXIMATE)
 
 
+def test_a_long_row_is_rounded_to_an_integer_once():
+    matrix = BlockSparse(np.full((80, 1, 1), 1 / 16, F32), np.arange(80), np.array([0] + [80] * 16), shape=(16, 80))
+    assert jaxgemm.matmul(matrix, np.ones(80, F32), out_dtype=np.int32).tolist() == [5] + [0] * 15
+
+
+def test_very_many_tiny_blocks():
+    matrix, x = sparse((3000, 40), (1, 1), 0.2, dtype=F32), eighths(1, 40, 2, dtype=F32)
+    for trans, y in ((False, x), (True, eighths(2, 3000, 2, dtype=F32))):
+        want = matrix.to_scipy().T if trans else matrix.to_scipy()
+        np.testing.assert_array_equal(jaxgemm.matmul(matrix, y, trans_a=trans), want @ y)
+
+
 def test_no_blocks_leave_beta_times_c():
     matrix, c = sparse((12, 20), (4, 8), 0, spare=0), eighths(0, 12, 4)
     np.testing.assert_array_equal(jaxgemm.gemm(matrix, np.full((20, 4), np.nan, BF16), c, beta=2), 2 * c)

@@ -128,6 +128,19 @@ def test_tokens_are_sharded(axis_type, product):
         assert_close(jax.jit(step(ours))(*put(mesh, (X, P("x")), (blocks, P()))), want, 1e-5)
 
 
+def test_a_sharded_matrix_is_gathered():
+    mesh = mesh_of(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        x, blocks, indices = put(
+            mesh, (X, P("x")), *((np.asarray(own), P("x")) for own in (MATRIX.blocks, MATRIX.indices))
+        )
+        matrix = BlockSparse(blocks, indices, np.array([0, 3, 4]), shape=(8, 8))
+        np.testing.assert_array_equal(jax.jit(matmul)(x, matrix), X @ np.asarray(jax.jit(BlockSparse.todense)(matrix)))
+        np.testing.assert_array_equal(
+            jax.jit(lambda x: BlockSparse.from_dense(x, (4, 2), max_blocks=8).todense())(x), X
+        )
+
+
 @pytest.mark.parametrize("mode", [name if name == "strict" else pytest.param(name, marks=slow) for name in MODES])
 def test_modes(mode):
     def f(x, w):

@@ -26,6 +26,7 @@ from jaxgemm._schedules.ragged import RaggedM
 from jaxgemm._schedules.tile import Tile
 
 _BATCH_ELEMENTS = 1 << 27  # Of the gathered operands and the result of one batch of tiles.
+_CPU_BATCH_ELEMENTS = 1 << 15
 _UNROLLED_TERMS = 32
 
 
@@ -44,8 +45,11 @@ def dot(
         dtype = _sum_dtype(dtype)
     if device.is_cpu:  # It has no product of narrow floats with a wider result, in some layouts.
         lhs, rhs = (x.astype(_sum_dtype(x.dtype)) for x in (lhs, rhs))
-    out = lax.dot_general(lhs, rhs, dimensions, precision, preferred_element_type=dtype)
-    return (out.real if dtype.kind == "c" != out_dtype.kind else out).astype(out_dtype)
+    return _converted(lax.dot_general(lhs, rhs, dimensions, precision, preferred_element_type=dtype), out_dtype)
+
+
+def _converted(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    return (x.real if x.dtype.kind == "c" != dtype.kind else x).astype(dtype)
 
 
 def _is_sub_byte_integer(dtype: np.dtype) -> bool:
@@ -117,7 +121,7 @@ def _ragged_m(p: Problem, lhs: jax.Array, rhs: jax.Array, bounds: jax.Array, dev
 
 
 def _ragged_k(p: Problem, lhs: jax.Array, rhs: jax.Array, bounds: jax.Array, device: Device) -> jax.Array:
-    sum_dtype = _sum_dtype(p.out_dtype)
+    sum_dtype = _sum_dtype(max(p.out_dtype, p.lhs_dtype, p.rhs_dtype, key=_width))
 
     def add_within_group(before: Any, after: Any) -> Any:
         return after[0], jnp.where((before[0] == after[0])[:, None, None], before[1] + after[1], after[1])
@@ -131,7 +135,7 @@ def _ragged_k(p: Problem, lhs: jax.Array, rhs: jax.Array, bounds: jax.Array, dev
         _, sums = lax.associative_scan(add_within_group, (group, sums))
         sums = jnp.where((group == open_group)[:, None, None], open_sum + sums, sums)
         is_last = group != jnp.append(group[1:], -1)
-        out = out.at[jnp.where(is_last, group, p.out_matrices)].set(sums.astype(out.dtype), mode="drop")
+        out = out.at[jnp.where(is_last, group, p.out_matrices)].set(_converted(sums, out.dtype), mode="drop")
         return out, group[-1], sums[-1]
 
     by_rows = dataclasses.replace(p, structure="ragged_m", m=p.k, k=p.m, shared_rhs=False)
@@ -159,10 +163,12 @@ def _fold_tiles(
     live = jnp.sum((jnp.arange(capacity) < schedule.count(table)) & (all_tiles.k_size > 0), dtype=jnp.int32)
 
     batches: Int
-    if device.is_cpu:  # A loop is cheap here, and can stop after the last live tile.
-        size, batches = 1, live
+    elements = height * (p.k + p.n) + p.k * p.n
+    if device.is_cpu:  # A loop can stop after the last live tile here, and is cheap unless they are many and tiny.
+        size = max(min(capacity // 256, _CPU_BATCH_ELEMENTS // elements), 1)
+        batches = cdiv(live, size)
     else:  # The host would have to wait for a trip count that is computed on the device.
-        batches = cdiv(capacity, max(_BATCH_ELEMENTS // (height * (p.k + p.n) + p.k * p.n), 1))
+        batches = cdiv(capacity, max(_BATCH_ELEMENTS // elements, 1))
         size = cdiv(capacity, batches)
 
     def visit_batch(i: jax.Array, state: Any) -> Any:

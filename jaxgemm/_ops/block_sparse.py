@@ -14,6 +14,7 @@ from jaxgemm._backends.hopper.limits import MAX_EXTENT
 from jaxgemm._core.integers import cdiv
 from jaxgemm._ops import arguments
 from jaxgemm._product.options import standard_promotion, sum_dtype
+from jaxgemm._product.sharding import replicated
 from jaxgemm._schedules.groups import clip_to_int32, group_bounds, group_of_rows
 
 Direction = Literal["row", "column"]
@@ -44,11 +45,13 @@ class BlockSparse:
     indptr: jax.Array
     shape: tuple[int, int]
 
+    __array_ufunc__ = None  # NumPy then leaves `@` to this class.
+
     def __init__(self, blocks: ArrayLike, indices: ArrayLike, indptr: ArrayLike, *, shape: Sequence[int]) -> None:
         pattern = arguments.as_integers("indices", indices), arguments.as_integers("indptr", indptr)
         self.blocks, self.shape = jnp.asarray(arguments.as_array("blocks", blocks)), _pair("shape", shape, least=0)
         self.indices, self.indptr = map(jnp.asarray, pattern)
-        self.check_shapes()
+        self._check_arrays()
         if not any(isinstance(x, jax.core.Tracer) for x in pattern):
             _check_pattern(np.asarray(pattern[0]), np.asarray(pattern[1]), self.grid[1])
 
@@ -77,7 +80,7 @@ class BlockSparse:
           block_mask: A value for each block.
           block_shape: Needed only if the blocks do not divide `x`.
           max_blocks: The capacity, which a traced mask needs. More blocks than that raise. If the mask is
-            traced, they turn the stored blocks to NaN instead, or for integers to the least value.
+            traced, they leave `indptr[-1]` above it, and make floating-point blocks and their gradient NaN.
         """
         x, mask = _matrix("x", x), _matrix("block_mask", block_mask)
         if block_shape is None:
@@ -94,10 +97,12 @@ class BlockSparse:
         with jax.ensure_compile_time_eval():
             rows, cols = jnp.nonzero(mask, size=capacity)
             ends = jnp.pad(jnp.cumsum(jnp.count_nonzero(mask, axis=1)), (1, 0))
-            pattern = [own.astype(jnp.int32) for own in (cols, jnp.minimum(ends, capacity))]
+            pattern = [own.astype(jnp.int32) for own in (cols, ends)]
         stored = jnp.where(jnp.arange(capacity)[:, None, None] < ends[-1], blocks[rows, cols], jnp.zeros((), x.dtype))
-        lost = jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else np.nan
-        return cls(jnp.where(ends[-1] > capacity, jnp.asarray(lost, x.dtype), stored), *pattern, shape=x.shape)
+        if isinstance(mask, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact):
+            fits = ends[-1] <= capacity
+            stored = jnp.where(fits, stored, stored * jnp.where(fits, 1, np.nan).astype(x.dtype))
+        return cls(stored, *pattern, shape=x.shape)
 
     @classmethod
     def from_scipy(cls, matrix: Any, block_shape: Sequence[int] | None = None) -> "BlockSparse":
@@ -131,7 +136,12 @@ class BlockSparse:
         blocks = values.reshape(-1, cols, rows).mT if by_columns else values.reshape(-1, rows, cols)
         with jax.ensure_compile_time_eval():
             pattern = [x.astype(np.int32) - index_base for x in (col_ind, arguments.as_integers("row_ptr", row_ptr))]
-        return cls(blocks, *pattern, shape=shape)
+        try:
+            return cls(blocks, *pattern, shape=shape)
+        except ValueError as error:
+            raise ValueError(
+                f"with indices = col_ind - {index_base} and indptr = row_ptr - {index_base}: {error}"
+            ) from None
 
     @property
     def dtype(self) -> np.dtype:
@@ -151,7 +161,7 @@ class BlockSparse:
         other = self.tree_unflatten(self.shape, (jnp.asarray(arguments.as_array("blocks", blocks)), *self._pattern))
         if other.blocks.shape[-3:] != self.blocks.shape[-3:]:
             raise ValueError(f"blocks must end in the axes {self.blocks.shape[-3:]}, got shape {other.blocks.shape}")
-        other.check_shapes()
+        other._check_arrays()
         return other
 
     @standard_promotion()
@@ -163,11 +173,11 @@ class BlockSparse:
             whole = jnp.zeros((*grid, *self.block_shape), wide).at[*places.T].add(blocks.astype(wide), mode="drop")
             return whole.swapaxes(1, 2).reshape(_rounded_up(self.shape, self.block_shape))
 
-        whole = jnp.vectorize(scatter, signature="(n,r,c),(n,two)->(m,k)")(self.blocks, self.places())
+        whole = jnp.vectorize(scatter, signature="(n,r,c),(n,two)->(m,k)")(replicated(self.blocks), self.places())
         return whole[..., : self.shape[0], : self.shape[1]].astype(self.dtype)
 
     def to_scipy(self) -> Any:
-        """A `bsr_array`, or a `csr_array` if the blocks do not divide the shape. Narrow floats become float32."""
+        """A `bsr_array`, or a `csr_array` if the blocks overhang. Dtypes that SciPy lacks get 32 bits."""
         matrix = self._padded_scipy()
         return matrix if matrix.shape == self.shape else matrix.tocsr()[: self.shape[0], : self.shape[1]]
 
@@ -181,17 +191,22 @@ class BlockSparse:
     @standard_promotion()
     def places(self) -> jax.Array:
         """Each block's row and column in the grid, as `[..., capacity, 2]`. An ignored block lies just past it."""
-        self.check_shapes()
+        self._check_arrays()
         capacity, (down, across) = self.indices.shape[-1], self.grid
-        bounds = group_bounds(jnp.diff(clip_to_int32(self.indptr, 0, capacity)), capacity, down)
-        cols = clip_to_int32(self.indices, -1, across)
+        bounds = group_bounds(jnp.diff(clip_to_int32(replicated(self.indptr), 0, capacity)), capacity, down)
+        cols = clip_to_int32(replicated(self.indices), -1, across)
         return jnp.stack([group_of_rows(bounds, capacity), jnp.where(cols < 0, across, cols)], -1)
 
-    def check_shapes(self) -> None:
+    def _check_arrays(self) -> None:
         """Raises if the arrays do not fit together, as they may not after a `jax.tree.map`."""
         shape = self.blocks.shape
         if len(shape) < 3 or 0 in shape[-2:]:
             raise ValueError(f"blocks must be [..., capacity, rows, cols] with no empty block, got shape {shape}")
+        if not all(jnp.issubdtype(x.dtype, jnp.integer) for x in self._pattern):
+            raise TypeError(
+                f"indices and indptr must hold integers, got {self.indices.dtype} and {self.indptr.dtype}: to change "
+                "only the values, or to use a gradient as a matrix, call the original's with_blocks"
+            )
         lengths, came = (shape[-3], self.grid[0] + 1), tuple(x.shape for x in self._pattern)
         if came not in [tuple((*stack, length) for length in lengths) for stack in ((), shape[:-3])]:
             raise ValueError(
@@ -209,6 +224,16 @@ class BlockSparse:
         (self.blocks, self.indices, self.indptr), self.shape = leaves, shape
         return self
 
+    def __matmul__(self, other: Any) -> jax.Array:
+        from jaxgemm._ops.dense import matmul  # Which imports this module.
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        from jaxgemm._ops.dense import matmul
+
+        return matmul(other, self)
+
     def __repr__(self) -> str:
         blocks = jax.typeof(self.blocks).str_short() if isinstance(self.blocks, jax.Array) else self.blocks
         return f"BlockSparse(shape={self.shape}, blocks={blocks})"
@@ -224,8 +249,9 @@ class BlockSparse:
         _check_pattern(indices, indptr, self.grid[1])
         rows, cols = (places[:, i, None] * n + np.arange(n) < self.shape[i] for i, n in enumerate(self.block_shape))
         blocks[~(rows[:, :, None] & cols[:, None])] = 0
-        is_narrow = jnp.issubdtype(self.dtype, jnp.floating) and self.dtype.itemsize < 4
-        arrays = blocks[: indptr[-1]].astype(np.float32 if is_narrow else self.dtype), indices[: indptr[-1]], indptr
+        is_foreign = self.dtype.kind == "V" or self.dtype == np.float16
+        dtype = sum_dtype(self.dtype, self.dtype) if is_foreign else self.dtype
+        arrays = blocks[: indptr[-1]].astype(dtype), indices[: indptr[-1]], indptr
         return scipy.sparse.bsr_array(arrays, _rounded_up(self.shape, self.block_shape), blocksize=self.block_shape)
 
 
@@ -243,7 +269,7 @@ def _matrix(name: str, x: Any) -> Any:
     if np.ndim(x := arguments.as_array(name, x)) != 2:
         raise ValueError(f"{name} must have two axes, got shape {np.shape(x)}")
     with jax.ensure_compile_time_eval():
-        return jnp.asarray(x)
+        return replicated(jnp.asarray(x))
 
 
 def _rounded_up(shape: Sequence[int], block_shape: Sequence[int]) -> tuple[int, ...]:

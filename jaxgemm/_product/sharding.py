@@ -106,5 +106,9 @@ class Split:
         )
 
 
+def replicated(x: jax.Array) -> jax.Array:
+    return reshard(x, jax.typeof(x).sharding.update(spec=PartitionSpec()))
+
+
 def reshard(x: jax.Array, sharding: NamedSharding) -> jax.Array:
     return jax.reshard(x, sharding) if sharding.mesh.explicit_axes else x

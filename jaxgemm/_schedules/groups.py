@@ -51,7 +51,7 @@ def count_up_to(rising: jax.Array, values: jax.Array) -> jax.Array:
     """For each of `values`, how many of `rising` are no greater."""
     if rising.size * values.size <= _MAX_PAIRS:
         return _sum_where(rising <= values[:, None], jnp.ones_like(rising))
-    return jnp.searchsorted(rising, values, side="right", method="scan_unrolled").astype(jnp.int32)
+    return jnp.searchsorted(rising, values, side="right").astype(jnp.int32)
 
 
 def group_of_rows(bounds: jax.Array, rows: int) -> jax.Array:
