@@ -46,7 +46,7 @@ _EPILOGUE_TILES = (
 # Gathered rows cost more to load than a cluster's shared ones, and these multiply the most for each.
 _GATHER_TILES = (Config(192, 256, swap=True), Config(160, 256, swap=True), Config(128, 256, swap=True))
 # A block row has few rows, and only its blocks can be shared.
-_SPARSE_TILES = (Config(128, 256, cluster_n=2), Config(64, 256, swap=True), Config(64, 256, pingpong=True))
+_SPARSE_TILES = (Config(128, 256, cluster_n=2), Config(64, 256, swap=True), Config(64, 256, pingpong=True, cluster_n=2))
 _SPARSE_BAND = 1024  # Columns of the dense operand.
 _MAX_STAGES = 8  # More do not make up for the store slots that they displace.
 _MIN_SPLIT_K = 256
