@@ -54,13 +54,15 @@ def is_slow(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    """With no GPU, drops `slow` cases and a checkerboard of each `grid` test's, unless JAXGEMM_TEST_ALL is set."""
+    """With no GPU, drops `slow` cases and two in three of a `grid` test's, unless JAXGEMM_TEST_ALL is set."""
     if has_hopper() or os.environ.get("JAXGEMM_TEST_ALL"):
         return
     numbers, dropped = collections.defaultdict(dict), set(filter(is_slow, items))
     for item in (item for item in items if item.get_closest_marker("grid")):
-        seen = [(numbers[item.function, name], repr(value)) for name, value in item.callspec.params.items()]
-        if sum(values.setdefault(value, len(values)) for values, value in seen) % 2:
+        params = dict(item.callspec.params)
+        is_cheap = params.pop("backend", None) == "xla"
+        seen = [(numbers[item.function, name], repr(value)) for name, value in params.items()]
+        if sum(values.setdefault(value, len(values)) for values, value in seen) % 3 and not is_cheap:
             dropped.add(item)
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]

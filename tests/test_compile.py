@@ -67,6 +67,7 @@ def compile_to_sass(f, args, directory, monkeypatch):
 
 @needs_compiler
 @pytest.mark.parametrize("f, args", list(every_candidate()))
+@pytest.mark.grid
 def test_no_spills_and_no_serialised_wgmma(f, args, tmp_path, monkeypatch):
     _, log, sass = compile_to_sass(f, args, tmp_path, monkeypatch)
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
@@ -110,6 +111,7 @@ def test_aligned_products_make_no_copies():
 @pytest.mark.quick
 @pytest.mark.parametrize("m, k, n", [(65536, 2048, 1536), (8, 2048, 1536), (1, 1, 1), (100, 72, 43)])
 @pytest.mark.parametrize("dtype, out_dtype", [(BF16, BF16), (F16, F32)])
+@pytest.mark.grid
 def test_ragged_lowers_with_its_gradients(m, k, n, dtype, out_dtype):
     x, w = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((m, k), (16, k, n)))
     text = absent_gpu.lower(with_gradients, x, w, SIZES, jax.ShapeDtypeStruct((m, n), out_dtype)).as_text()
@@ -121,6 +123,7 @@ def test_ragged_lowers_with_its_gradients(m, k, n, dtype, out_dtype):
     "m, n, k", [(4096, 4096, 4096), (5, 40, 24), (16, 14336, 4096), (256, 256, 65536), (4097,) * 3]
 )
 @pytest.mark.parametrize("trans", [False, True])
+@pytest.mark.grid
 def test_dense_lowers(m, n, k, trans):
     f = functools.partial(jaxgemm.matmul, trans_a=trans, trans_b=trans, backend="hopper")
     a, b = (bf16(*(shape[::-1] if trans else shape)) for shape in ((m, k), (k, n)))
@@ -198,6 +201,7 @@ def test_c_is_never_copied(donated):
 @pytest.mark.quick
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("m, n, k", [(4096, 2048, 512), (16, 14336, 4096), (5000, 2051, 1001)])
+@pytest.mark.grid
 def test_mlp_lowers(layout, m, n, k):
     assert "_fused_" in absent_gpu.lower(functools.partial(mlp_step, layout), *mlp_arguments(layout, m, n, k)).as_text()
 
@@ -205,6 +209,7 @@ def test_mlp_lowers(layout, m, n, k):
 @pytest.mark.quick
 @pytest.mark.parametrize("swap", [False, True])
 @pytest.mark.parametrize("dtype", [BF16, F32, jnp.float8_e4m3fn, np.int8])
+@pytest.mark.grid
 def test_every_kind_of_operand_and_result_lowers(swap, dtype):
     def epilogue(acc, *operands):
         y = jax.nn.mish(sum((x.astype(F32) for x in operands), acc))

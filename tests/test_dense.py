@@ -15,6 +15,7 @@ from tests.oracle import BF16, F16, F32, assert_product, normal, value_and_grads
 @pytest.mark.quick
 @pytest.mark.parametrize("trans_a", [False, True])
 @pytest.mark.parametrize("trans_b", [False, True])
+@pytest.mark.grid
 def test_transposes_and_their_gradients(backend, trans_a, trans_b):
     a, b, ct = normal(0, 136, 72), normal(1, 72, 200), normal(2, 136, 200)
     f = functools.partial(jaxgemm.matmul, trans_a=trans_a, trans_b=trans_b, backend=backend)
@@ -26,6 +27,7 @@ def test_transposes_and_their_gradients(backend, trans_a, trans_b):
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
 @pytest.mark.parametrize("out_dtype", [None, BF16, F16, F32])
+@pytest.mark.grid
 def test_sums_are_float32_whatever_the_output(backend, dtype, out_dtype):
     a, b = normal(0, 24, 1000, dtype=dtype), normal(1, 1000, 40, dtype=dtype)
     out = jaxgemm.matmul(a, b, out_dtype=out_dtype, backend=backend)
@@ -36,6 +38,7 @@ def test_sums_are_float32_whatever_the_output(backend, dtype, out_dtype):
 @pytest.mark.parametrize(
     "m, n, k", [(1, 1, 1), (1, 257, 64), (131, 1, 67), (5, 3, 1), (67, 131, 61), (0, 8, 8), (8, 0, 8), (8, 8, 0)]
 )
+@pytest.mark.grid
 def test_any_size(backend, m, n, k):
     a, b = normal(0, m, k), normal(1, k, n)
     assert_product(jaxgemm.matmul(a, b, backend=backend), np.matmul, a, b)
@@ -55,6 +58,7 @@ def test_any_size(backend, m, n, k):
         ((0, 8, 16), (1, 16, 24)),
     ],
 )
+@pytest.mark.grid
 def test_broadcasts_like_numpy(backend, a_shape, b_shape):
     a, b = normal(0, *a_shape), normal(1, *b_shape)
     assert_product(jaxgemm.matmul(a, b, backend=backend), np.matmul, a, b)
@@ -71,6 +75,7 @@ def test_broadcasts_like_numpy(backend, a_shape, b_shape):
         ("t,d->td", (((), ()), ((), ()))),
     ],
 )
+@pytest.mark.grid
 def test_dot_general_and_its_gradients(backend, subscripts, dimensions):
     x, y, z = subscripts.replace("->", ",").split(",")
     a, b, ct = (normal(i, *({"b": 2, "t": 5, "k": 16, "h": 3, "d": 8}[c] for c in s)) for i, s in enumerate((x, y, z)))

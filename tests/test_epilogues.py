@@ -57,6 +57,7 @@ def test_batches_and_operands_that_broadcast_over_some_of_them(backend):
 
 
 @pytest.mark.parametrize("a, b", [((K,), (K, N)), ((M, K), (K,)), ((K,), (K,)), ((1, K), (K, 1))])
+@pytest.mark.grid
 def test_vectors(backend, a, b):
     check(
         backend,
@@ -68,6 +69,7 @@ def test_vectors(backend, a, b):
 
 
 @pytest.mark.parametrize("m, n, k", [(0, 8, 8), (8, 0, 8), (8, 8, 0)])
+@pytest.mark.grid
 def test_empty_axes(backend, m, n, k):
     def f(a, b, bias):
         return jaxgemm.matmul(a, b, epilogue=lambda acc: (acc + bias, (acc + bias).sum(0)), backend=backend)
@@ -126,6 +128,7 @@ def test_operands_and_results_of_any_dtype(backend):
 
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2, np.int8, np.uint8, np.int16, np.int32, F16])
+@pytest.mark.grid
 def test_conversions_overflow_as_in_jax(backend, dtype):
     edges = [0, 0.5, 1.5, 2e-3, 127.6, 255.9, 448, 464, 464.1, 4e4, 57344, 61439, 61440, 7e4, 3e9, np.inf, np.nan]
     x = np.resize(np.float32([*edges, *np.negative(edges)]), (8, 48))
@@ -179,6 +182,7 @@ GRID = np.concatenate([np.linspace(-9, 9, 505), [-100, -30, -1e-4, 0, 1e-4, 30, 
 
 
 @pytest.mark.parametrize("name", [*_BY_NAME, "log1mexp"])
+@pytest.mark.grid
 def test_every_activation_fuses_with_its_derivative(backend, name):
     x = np.abs(GRID) + 0.01 if name == "log1mexp" else GRID
     activation, exact = _BY_NAME.get(name, jax.nn.log1mexp), getattr(jax.nn, name, _BY_NAME.get(name))
@@ -192,6 +196,7 @@ def test_every_activation_fuses_with_its_derivative(backend, name):
 
 
 @pytest.mark.parametrize("name", ["gelu", "gelu_exact", "tanh", "mish", "silu"])
+@pytest.mark.grid
 def test_activations_in_16_bits(backend, name):
     got, want = through_identity(backend, _BY_NAME[name], GRID, out_dtype=F16), in_float64(_BY_NAME[name], GRID)
     np.testing.assert_allclose(np.asarray(got).astype(float), want, rtol=2**-11 + APPROXIMATE, atol=5e-5)
@@ -224,6 +229,7 @@ OPERATIONS = {
 
 
 @pytest.mark.parametrize("kind", OPERATIONS)
+@pytest.mark.grid
 def test_operations(backend, kind):
     x = np.resize(np.float32([0, 1e-5, 0.3, 0.5, 1, 1.5, 2.5, 7, 20, np.inf, np.nan]), (8, 32)) * np.float32(
         [[1], [-1]] * 4

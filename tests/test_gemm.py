@@ -101,6 +101,7 @@ def test_amax_of_nothing_is_zero(backend):
 
 
 @pytest.mark.parametrize("dtype, largest", [(E4M3, 448), (E5M2, 57344), (E4M3_FNUZ, 240), (E5M2_FNUZ, 57344)])
+@pytest.mark.grid
 def test_fp8_saturates_what_is_finite(backend, dtype, largest):
     bias = np.float32([1e9, -1e9, 1, NAN, np.inf, -np.inf, 0, 0])
     out = jaxgemm.gemm(0 * A, B[:, :8], bias=bias, out_dtype=dtype, backend=backend)
@@ -177,6 +178,7 @@ def test_float32_runs_on_the_kernel_as_tf32(hopper, trans_a, trans_b):
     "activation",
     [functools.partial(jax.nn.leaky_relu, negative_slope=0.25), lambda z: jnp.clip(z, -0.3, 0.4), jax.nn.relu],
 )
+@pytest.mark.grid
 def test_activations_with_parameters(backend, activation):
     assert_like(
         lambda a, b: jaxgemm.gemm(a, b, activation=activation, backend=backend), lambda a, b: activation(a @ b), A, B

@@ -49,6 +49,7 @@ def test_ragged_rows(hopper, config, out_dtype, n):
 
 
 @each(COMMON + CLUSTER_M)
+@pytest.mark.grid
 def test_ragged_contraction(hopper, config):
     x, y = normal(0, 430, 136), normal(1, 430, 72)
     x[418:] = y[418:] = np.nan

@@ -62,6 +62,7 @@ def test_a_transposed_operand_of_bytes_keeps_its_sign(hopper, dtype):
         Config(128, 64, split_k=2),
     ]
 )
+@pytest.mark.grid
 def test_ragged_rows(hopper, config):
     sizes = np.int32([5, 0, M // 2, 1, M // 3])
     group = np.repeat(np.arange(4), sizes[1:])
@@ -123,6 +124,7 @@ def test_gates(hopper, config, layout):
 
 
 @each([Config(128, 128, cluster_m=2), Config(192, 128, pingpong=True, swap=True), Config(128, 64, split_k=2)])
+@pytest.mark.grid
 def test_tf32(hopper, config):
     a, b = eighths(0, M, 100, dtype=F32), eighths(1, 100, N, dtype=F32)
     np.testing.assert_array_equal(jaxgemm.matmul(a, b, config=config), a @ b)

@@ -37,6 +37,7 @@ def run_with_any_config(rng, backend, f, *args):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.grid
 def test_dense(backend, seed):
     rng = np.random.default_rng([0, seed])
     (m, n, k), dtype = (extent(rng, 300) for _ in range(3)), rng.choice([BF16, F16])
@@ -52,6 +53,7 @@ def test_dense(backend, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.grid
 def test_ragged_rows(backend, seed):
     rng = np.random.default_rng([1, seed])
     m, n, k, dtype = extent(rng, 700), extent(rng, 200), extent(rng, 200), rng.choice([BF16, F16])
@@ -67,6 +69,7 @@ def test_ragged_rows(backend, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.grid
 def test_ragged_contraction(backend, seed):
     rng = np.random.default_rng([2, seed])
     rows, m, n, dtype = extent(rng, 700), extent(rng, 150), extent(rng, 150), rng.choice([BF16, F16])

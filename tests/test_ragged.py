@@ -45,6 +45,7 @@ def run(backend, x, w, ct, sizes, offset=None, **options):
         pytest.param(70, 16, 16, [7, 2**31 - 1, 2**31 - 1, -(2**31), 5], id="sizes that overflow"),
     ],
 )
+@pytest.mark.grid
 def test_value_and_gradients(backend, m, k, n, sizes):
     x, w, ct = operands(m, len(sizes), k, n)
     assert_ragged(run(backend, x, w, ct, sizes), x, w, ct, sizes)
@@ -119,6 +120,7 @@ def test_float32_weight_gradient_is_not_rounded_on_the_way(backend):
 
 
 @pytest.mark.parametrize("offset", [np.int32(1), np.array([2]), np.int32(3), np.int32(-1), np.int32(2**31 - 1)])
+@pytest.mark.grid
 def test_traced_group_offset(backend, offset):
     (x, w, ct), sizes = operands(10, 2, 64, 64), [1, 2, 3, 4]
     assert_ragged(run(backend, x, w, ct, sizes, offset), x, w, ct, sizes, offset.item())
@@ -136,6 +138,7 @@ def test_sizes_of_any_integer_type(sizes):
     assert_product(jaxgemm.ragged_dot(x, w, np.asarray(sizes)), oracle.ragged_m(sizes), x, w)
 
 
+@pytest.mark.slow(backend="hopper")
 def test_results_repeat_and_match_the_forward_pass_of_a_gradient(backend):
     (x, w, ct), sizes = operands(200, 3, 136, 72), [70, 1, 120]
     first, second = run(backend, x, w, ct, sizes), run(backend, x, w, ct, sizes)

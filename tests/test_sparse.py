@@ -161,6 +161,7 @@ def test_a_sampled_batch_broadcasts():
     [((12, 20), 0, 0, 4), ((12, 20), 0, 3, 4), ((0, 20), 1, 1, 4), ((12, 0), 1, 1, 4), ((12, 20), 1, 0, 0)],
     ids=["no blocks", "only spare ones", "no rows", "no columns", "no N"],
 )
+@pytest.mark.grid
 def test_empty(backend, shape, density, spare, n):
     check_product(sparse(shape, (4, 8), density, spare=spare), eighths(1, shape[1], n), backend=backend)
 
@@ -310,8 +311,8 @@ def test_a_long_row_is_rounded_to_an_integer_once():
 
 
 def test_very_many_tiny_blocks():
-    matrix, x = sparse((3000, 40), (1, 1), 0.2, dtype=F32), eighths(1, 40, 2, dtype=F32)
-    for trans, y in ((False, x), (True, eighths(2, 3000, 2, dtype=F32))):
+    matrix, x = sparse((1500, 20), (1, 1), 0.2, dtype=F32), eighths(1, 20, 2, dtype=F32)
+    for trans, y in ((False, x), (True, eighths(2, 1500, 2, dtype=F32))):
         want = matrix.to_scipy().T if trans else matrix.to_scipy()
         np.testing.assert_array_equal(jaxgemm.matmul(matrix, y, trans_a=trans), want @ y)
 

@@ -86,6 +86,7 @@ def test_vmap(mapped, is_outside):
     assert_same(transform, ours, plain, *arguments)
 
 
+@pytest.mark.slow
 def test_a_stack_of_patterns_needs_no_vmap():
     def make(seed):
         return BlockSparse.from_dense(sparse((8, 8), (4, 2), 1, dtype=F32, seed=seed).todense(), (4, 2), max_blocks=8)

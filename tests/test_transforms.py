@@ -57,6 +57,7 @@ TRANSFORMS = {
 
 @pytest.mark.quick
 @pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.grid
 def test_dense(backend, name):
     ours = functools.partial(jaxgemm.matmul, backend=backend)
     assert_same(TRANSFORMS[name], ours, jnp.matmul, small(0, 9, 8), small(1, 8, 8))
@@ -64,6 +65,7 @@ def test_dense(backend, name):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.grid
 def test_ragged(backend, name):
     ours = functools.partial(jaxgemm.ragged_dot, group_sizes=SIZES[0], backend=backend)
     theirs = functools.partial(masked_ragged_dot, sizes=SIZES[0])
@@ -75,6 +77,7 @@ def mapped(x, axis):
 
 
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0), (1, 2), (2, None)], ids=str)
+@pytest.mark.grid
 def test_gradient_of_dense_vmap(backend, axes):
     args = map(mapped, (small(0, 2, 9, 8), small(1, 2, 8, 16)), axes)
     ours = functools.partial(jaxgemm.matmul, backend=backend)
@@ -90,6 +93,7 @@ def test_gradient_of_ragged_vmap(backend, axes):
 
 
 @pytest.mark.parametrize("axes", [(0, None, None), (None, 0, None), (None, None, 0)], ids=str)
+@pytest.mark.grid
 def test_ragged_vmap_of_gradient(backend, axes):
     args = map(mapped, (small(0, 2, 9, 8), small(1, 2, 3, 8, 16), SIZES), axes)
     ours = functools.partial(jaxgemm.ragged_dot, backend=backend)

@@ -314,6 +314,7 @@ def test_row(row):
 
 
 @pytest.mark.parametrize("row", ON_THE_KERNEL)
+@pytest.mark.grid
 def test_row_on_the_kernel(hopper, row):
     check(row, backend=hopper)
 
