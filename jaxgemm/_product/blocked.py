@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jaxgemm._backends.hopper.limits import MAX_EXTENT
 from jaxgemm._core.gathered import Gathered
 from jaxgemm._core.integers import cdiv
-from jaxgemm._product.layout import spread
+from jaxgemm._product.layout import Folding, folded, unfolded
 from jaxgemm._product.options import Options
 from jaxgemm._product.spec import BLOCK, BLOCKS, GROUP, MATRIX, ROW, Labels, Spec, within, without
 from jaxgemm._schedules.groups import count_up_to, take
@@ -86,9 +86,9 @@ class Blocked:
         if self._is_sampled:
             lhs = self.to_groups(lhs, self._grouped)
         else:
-            lhs = self._merged(lhs, self._stored, self._block_axes)
+            lhs = folded(lhs, self._stored, self._block_axes, self.sizes)
             lhs = _masked(_in_order(lhs, walk.order), walk.tokens[..., None] >= 0).reshape(self._rows, self._height)
-        source = self._merged(rhs, self._gathered, [self._outer(self._gathered), self._free])
+        source = folded(rhs, self._gathered, (self._outer(self._gathered), self._free), self.sizes)
         source = source if len(source) else jnp.pad(source, ((0, 1), (0, 0)))  # Nothing can index an empty array.
         return [lhs, Gathered(source, walk.tokens.ravel(), None), walk.bounds]
 
@@ -99,7 +99,7 @@ class Blocked:
         is_inside = (walk.tokens[..., None] >= 0) & (rows < self.sizes[MATRIX[0]])
         out = _masked(out.reshape(is_inside.shape), is_inside)
         out = out if walk.order is None else _in_order(out, jnp.argsort(walk.order))
-        return self._unmerged(out, self._block_axes, self.spec.out)
+        return unfolded(out, self._block_axes, self.spec.out, self.sizes)
 
     def can_relabel(self, labels: Labels) -> bool:
         """Whether an epilogue's array with these labels is just a view of one for the ragged product."""
@@ -111,7 +111,7 @@ class Blocked:
 
     def to_groups(self, x: jax.Array, labels: Labels) -> jax.Array:
         """For the grouped array, or one that `can_relabel` allows."""
-        x = self._merged(x, labels, self._dense_axes(labels))
+        x = folded(x, labels, self._dense_axes(labels), self.sizes)
         more = -x.shape[1] % self._height if within(labels, MATRIX) else 0
         return jnp.pad(x, ((0, 0), (0, more), (0, 0))).reshape(self._ragged_shape(self.relabelled(labels)))
 
@@ -119,7 +119,7 @@ class Blocked:
         axes = self._dense_axes(labels)
         matrices, rows, width = map(self._size, axes)
         x = x.reshape(matrices, self._lines * self._height if axes[1] else 1, width)
-        return self._unmerged(x[:, :rows], axes, labels)
+        return unfolded(x[:, :rows], axes, labels, self.sizes)
 
     @property
     def _is_sampled(self) -> bool:
@@ -179,11 +179,11 @@ class Blocked:
         return self._size(self._block_axes[0]) * self._run
 
     @property
-    def _block_axes(self) -> list[Labels]:
-        return [(*self._stacked, BLOCK), *((BLOCKS[1 + axis],) for axis in self._axes[::-1])]
+    def _block_axes(self) -> Folding:
+        return (*self._stacked, BLOCK), *((BLOCKS[1 + axis],) for axis in self._axes[::-1])
 
-    def _dense_axes(self, labels: Labels) -> list[Labels]:
-        return [within(own, labels) for own in (self._stacked, MATRIX, self._free)]
+    def _dense_axes(self, labels: Labels) -> Folding:
+        return tuple(within(own, labels) for own in (self._stacked, MATRIX, self._free))
 
     def _outer(self, labels: Labels) -> Labels:
         return within(self._stacked + MATRIX, labels)
@@ -195,23 +195,13 @@ class Blocked:
     def _matrices(self, labels: Labels) -> jax.Array:
         """For each stored block, which of a dense array's matrices it meets."""
         own = within(self._stacked, labels)
-        return self._by_block(jnp.arange(self._size(own), dtype=jnp.int32).reshape(self._shape(own)), own)
+        return self._by_block(unfolded(jnp.arange(self._size(own), dtype=jnp.int32), (own,), own, self.sizes), own)
 
     def _by_block(self, x: jax.Array, labels: Labels) -> jax.Array:
-        return spread(x, labels, self._block_axes[0], self._shape(self._block_axes[0])).ravel()
-
-    def _merged(self, x: jax.Array, labels: Labels, axes: Sequence[Labels]) -> jax.Array:
-        return x.transpose([labels.index(label) for axis in axes for label in axis]).reshape(*map(self._size, axes))
-
-    def _unmerged(self, x: jax.Array, axes: Sequence[Labels], labels: Labels) -> jax.Array:
-        present = [label for axis in axes for label in axis]
-        return x.reshape(self._shape(present)).transpose(list(map(present.index, labels)))
-
-    def _shape(self, labels: Sequence[int]) -> list[int]:
-        return [self.sizes[label] for label in labels]
+        return folded(x, labels, self._block_axes[:1], self.sizes)
 
     def _size(self, labels: Labels) -> int:
-        return math.prod(self._shape(labels))
+        return math.prod(self.sizes[label] for label in labels)
 
 
 def _in_order(x: jax.Array, order: jax.Array | None) -> jax.Array:

@@ -96,7 +96,7 @@ class Layout:
         return edges._fold(bounds, (*self.spec.bounds, GROUP), (self.batch, row_sets, (GROUP,)))
 
     def unfold(self, out: jax.Array) -> jax.Array:
-        return self._unfold(out, self._out, self.spec.out)
+        return unfolded(out, self._out, self.spec.out, self.sizes)
 
     def operand_port(self, labels: Labels, dtype: np.dtype) -> Port:
         batch, groups, m, n = map(bool, self._operand(labels))
@@ -114,7 +114,7 @@ class Layout:
         folding = self._result(labels)
         present = sum(folding, ())
         found = labels if len(labels) == len(present) else present
-        return self._unfold(x, folding, found), found
+        return unfolded(x, folding, found, self.sizes), found
 
     def _operand(self, labels: Labels) -> Folding:
         """Having one of the labels of a folded axis, an array is broadcast to all of them."""
@@ -125,10 +125,6 @@ class Layout:
 
     def _result(self, labels: Labels) -> Folding:
         return self.batch, within(self.spec.out, (GROUP,)), *self._operand(labels)[2:]
-
-    def _unfold(self, x: jax.Array, folding: Folding, target: Labels) -> jax.Array:
-        labels = sum(folding, ())
-        return x.reshape([self.sizes[label] for label in labels]).transpose(list(map(labels.index, target)))
 
     @property
     def _structure(self) -> Structure:
@@ -180,20 +176,30 @@ class Layout:
         arrays = [(self.spec.lhs, self._lhs), (self.spec.rhs, self._rhs), (self.spec.out, self._out)]
         arrays += [(labels, self._operand(labels)) for labels in others]
         flat = [(without(labels, ones), without(sum(folding, ()), ones)) for labels, folding in arrays]
-        return sum(self._size(folded) for labels, folded in flat if labels != folded)
+        return sum(self._size(target) for labels, target in flat if labels != target)
 
     def _fold(self, x: Any, labels: Labels, folding: Folding) -> Any:
         if isinstance(x, Gathered):  # It is a matrix with its rows first, as every folding has them.
             return dataclasses.replace(x, source=x.source[None])
-        target = sum(folding, ())
-        x = spread(x, labels, target, [self.sizes[label] for label in target])
-        return x.reshape([self._size(merged) for merged in folding])
+        return folded(x, labels, folding, self.sizes)
 
     def _size(self, labels: Labels) -> int:
         return math.prod(self.sizes[x] for x in labels)
 
     def _ordered(self, pair: Sequence[Any]) -> tuple[Any, Any]:
         return (pair[1], pair[0]) if self.exchanged else (pair[0], pair[1])
+
+
+def folded(x: jax.Array, labels: Labels, folding: Folding, sizes: dict[int, int]) -> jax.Array:
+    """Merges the axes of `x`, and broadcasts it along those that it lacks."""
+    target = sum(folding, ())
+    x = spread(x, labels, target, [sizes[label] for label in target])
+    return x.reshape([math.prod(sizes[label] for label in merged) for merged in folding])
+
+
+def unfolded(x: jax.Array, folding: Folding, target: Labels, sizes: dict[int, int]) -> jax.Array:
+    labels = sum(folding, ())
+    return x.reshape([sizes[label] for label in labels]).transpose(list(map(labels.index, target)))
 
 
 def spread(x: jax.Array, labels: Labels, target: Labels, shape: Sequence[int], sharding: Any = None) -> jax.Array:
