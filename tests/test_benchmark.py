@@ -116,6 +116,7 @@ def test_bad_case(text, capsys):
 
 
 @pytest.mark.parametrize("name", fused.WORKLOADS)
+@pytest.mark.grid
 def test_fused_workloads(tmp_path, capsys, name):
     status, found = run(tmp_path, f"{name}:64x48x32", f"{name}:64x48x32+grad")
     assert status == 0

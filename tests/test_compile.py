@@ -177,6 +177,7 @@ LAYOUTS = [None, "pair", "halves", "interleaved"]
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("m, n, k", [(16384, 3072, 768), (8192, 14336, 4096)])
 @pytest.mark.grid
+@pytest.mark.slow(m=8192)
 def test_mlp_keeps_its_accumulators_in_registers_and_copies_nothing(layout, m, n, k, tmp_path, monkeypatch):
     flat, tree = jax.tree.flatten(mlp_arguments(layout, m, n, k))
     # The bare products are cuBLAS's, which cannot be compiled for without a GPU.

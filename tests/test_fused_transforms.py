@@ -113,6 +113,7 @@ def test_transform(name, transform):
 @each
 @pytest.mark.parametrize("axes", [*list(itertools.product([None, 0], repeat=3))[1:], (1, -1, -1)], ids=str)
 @pytest.mark.grid
+@pytest.mark.grid
 def test_vmap(name, axes):
     ours, plain, stacked = setup(name, 2)
     arrays = [x[0] if axis is None else np.moveaxis(x, 0, axis) for x, axis in zip(stacked, axes, strict=True)]
@@ -208,6 +209,7 @@ def test_a_custom_derivative_that_is_not_elementwise_raises():
 
 @each
 @pytest.mark.parametrize("mode", ["x64", "strict", "eager", "leaks"])
+@pytest.mark.grid
 def test_modes(name, mode):
     ours, plain, arrays = setup(name)
     want = in_float64(with_gradients(plain), *arrays)

@@ -42,6 +42,7 @@ def test_dense(hopper, config, out_dtype, n):
 @each(COMMON + SKINNY[1:] + STEPPED)
 @pytest.mark.parametrize("out_dtype, n", [(BF16, 136), (F32, 72), (BF16, 67)])
 @pytest.mark.grid
+@pytest.mark.slow(n=67)
 def test_ragged_rows(hopper, config, out_dtype, n):
     x, w = normal(0, 430, 136), normal(1, 5, 136, n)
     out = jaxgemm.ragged_dot(x, w, SIZES, None, out_dtype, 1, config=config)

@@ -65,6 +65,7 @@ def test_glu(backend, layout, n):
 )
 @pytest.mark.parametrize("n, dtype", [(136, BF16), (35, BF16), (72, F32)])
 @pytest.mark.grid
+@pytest.mark.slow(backend="hopper", n=72)
 def test_mlp(backend, layout, activation, n, dtype):
     def f(x, w_in, b_in, w_out, b_out):
         return jaxgemm.mlp(x, w_in, w_out, b_in=b_in, b_out=b_out, activation=activation, **options(layout, backend))

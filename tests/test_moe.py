@@ -200,6 +200,7 @@ ROUTINGS = {
 
 @slow(backend="hopper", name="all live")
 @slow(backend="hopper", name="one expert")
+@slow(backend="hopper", name="the same expert twice")
 @pytest.mark.parametrize("name", ROUTINGS)
 def test_routings(backend, name):
     ids = ROUTINGS[name]

@@ -86,6 +86,7 @@ def test_gradient_of_dense_vmap(backend, axes):
 
 @pytest.mark.parametrize("axes", [*list(itertools.product([0, None], repeat=3))[:-1], (1, 3, 1)], ids=str)
 @pytest.mark.grid
+@pytest.mark.slow(backend="hopper")
 def test_gradient_of_ragged_vmap(backend, axes):
     args = map(mapped, (small(0, 2, 9, 8), small(1, 2, 3, 8, 16), SIZES), axes)
     ours = functools.partial(jaxgemm.ragged_dot, backend=backend)
