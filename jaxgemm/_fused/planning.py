@@ -34,10 +34,8 @@ def _sparse_plans(stage: Stage, target: Target, avals: Sequence[Any]) -> list[Pl
     if ragged := AsRagged.of(stage, avals):
         return plans(ragged.stage, target, jax.eval_shape(ragged.fold, *avals))
     problem = lowering.problem_of(stage.spec, bare_options(stage), stage.arrays(avals).product())
-    found, why = (
-        target.plan(problem, stage.options),
-        "XLA applies the epilogue, because its arrays do not fit the blocks",
-    )
+    found = target.plan(problem, stage.options)
+    why = "XLA applies the epilogue, because its arrays do not fit the blocks"
     return [dataclasses.replace(found, reason=why) if found.config and not is_bare(stage) else found]
 
 

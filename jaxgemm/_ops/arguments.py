@@ -52,15 +52,10 @@ def as_dtype(name: str, dtype: Any) -> np.dtype | None:
         raise TypeError(f"{name} must be a dtype, got {dtype!r}") from error
 
 
-def as_backend(backend: Any) -> Backend | None:
-    if backend is not None and backend not in get_args(Backend):
-        raise ValueError(f"backend must be None, 'hopper' or 'xla', got {backend!r}")
-    return backend
-
-
 def static_options(precision: Any, out_dtype: Any, backend: Any, config: Any) -> StaticOptions:
     """Checks what needs no operands."""
-    backend = as_backend(backend)
+    if backend is not None and backend not in get_args(Backend):
+        raise ValueError(f"backend must be None, 'hopper' or 'xla', got {backend!r}")
     if config is not None:
         if not isinstance(config, Config):
             raise TypeError(f"config must be a jaxgemm.Config, got {config!r}")

@@ -205,11 +205,8 @@ class _Layers:
         types = [x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in operands]
         (result,) = stage.result_avals([*avals.factors, *types, *bounds])
         options = dataclasses.replace(stage.options, skips_dead_rows=self.form.skips_dead_rows)
-        return _Layer(dataclasses.replace(stage, options=options), result), [
-            *weights,
-            *biases,
-            *operands[len(labelled) :],
-        ]
+        stage = dataclasses.replace(stage, options=options)
+        return _Layer(stage, result), [*weights, *biases, *operands[len(labelled) :]]
 
     def _like_x(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         """The type of an array that an expert layer makes."""

@@ -149,10 +149,8 @@ def fuse(
         if rounds and not result.reduction and (result.dtype == sums or is_only):
             results[i] = result._replace(dtype=result_dtype(static, lhs, rhs))
     operands = [*labelled, *((x, labels_of(axes)) for x, axes in cut.operands)]
-    for i, (x, labels) in enumerate(
-        operands if in_place else ()
-    ):  # To be like a result, it needs its axes of length 1.
-        if x.size == inputs[0].size and labels == within(bare.space, labels):
+    for i, (x, labels) in enumerate(operands):  # To be like a result, one needs its axes of length 1.
+        if in_place and x.size == inputs[0].size and labels == within(bare.space, labels):
             operands[i] = x.reshape(inputs[0].shape), bare.space
     stage = bare.computing(cut.function, [(labels, x.dtype) for x, labels in operands], results)
 

@@ -43,7 +43,7 @@ class Blocked:
     @classmethod
     def of(cls, spec: Spec, avals: Sequence[Any]) -> "Blocked":
         self = cls(spec, spec.sizes([aval.shape for aval in avals]))
-        source = self._size(without(self._gathered, self._free))
+        source = self._size(self._source_rows)
         if max(self._rows, source, self._groups * self._height) > MAX_EXTENT:
             raise ValueError(
                 f"a block-sparse product takes at most {MAX_EXTENT} rows or columns in all its matrices, and as "
@@ -76,9 +76,8 @@ class Blocked:
         tokens = jnp.where(is_inside, self._matrices(self._gathered)[:, None] * length + rows, -1)
         order = jnp.argsort(groups).astype(jnp.int32) if self._axes[0] or self._stacked else None
         groups, tokens, lines = (_in_order(x, order) for x in (groups, tokens, lines))
-        return Walk(
-            order, self._run * count_up_to(groups, jnp.arange(-1, self._groups, dtype=jnp.int32)), tokens, lines
-        )
+        bounds = self._run * count_up_to(groups, jnp.arange(-1, self._groups, dtype=jnp.int32))
+        return Walk(order, bounds, tokens, lines)
 
     def fold(self, operands: Sequence[jax.Array], walk: Walk) -> list[Any]:
         """The ragged product's operands."""
@@ -88,7 +87,7 @@ class Blocked:
         else:
             lhs = folded(lhs, self._stored, self._block_axes, self.sizes)
             lhs = _masked(_in_order(lhs, walk.order), walk.tokens[..., None] >= 0).reshape(self._rows, self._height)
-        source = folded(rhs, self._gathered, (self._outer(self._gathered), self._free), self.sizes)
+        source = folded(rhs, self._gathered, (self._source_rows, self._free), self.sizes)
         source = source if len(source) else jnp.pad(source, ((0, 1), (0, 0)))  # Nothing can index an empty array.
         return [lhs, Gathered(source, walk.tokens.ravel(), None), walk.bounds]
 
@@ -185,8 +184,9 @@ class Blocked:
     def _dense_axes(self, labels: Labels) -> Folding:
         return tuple(within(own, labels) for own in (self._stacked, MATRIX, self._free))
 
-    def _outer(self, labels: Labels) -> Labels:
-        return within(self._stacked + MATRIX, labels)
+    @property
+    def _source_rows(self) -> Labels:
+        return within(self._stacked + MATRIX, self._gathered)
 
     def _ragged_shape(self, labels: Labels) -> tuple[int, ...]:
         sizes = {GROUP: self._groups, ROW: self._rows, _HEIGHT: self._height, _FREE: self._size(self._free)}

@@ -130,9 +130,8 @@ def run(
     if spec.sparse:
         blocked = Blocked.of(spec, operands)
         walk = blocked.walk(operands[2])
-        return blocked.unfold(
-            run(blocked.ragged, blocked.options(options), target, *blocked.fold(operands, walk)), walk
-        )
+        out = run(blocked.ragged, blocked.options(options), target, *blocked.fold(operands, walk))
+        return blocked.unfold(out, walk)
     if is_symbolic(operands):
         return _dense_xla(spec, options, target.device, *operands)
     plan = plan or target.plan(problem_of(spec, options, operands), options)
