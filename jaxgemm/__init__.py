@@ -7,6 +7,7 @@ from jaxgemm._ops.block_sparse import BlockSparse
 from jaxgemm._ops.dense import dot_general, matmul
 from jaxgemm._ops.explain import explain
 from jaxgemm._ops.gemm import GemmResult, gemm
+from jaxgemm._ops.grouped import grouped_matmul
 from jaxgemm._ops.layers import glu, mlp
 from jaxgemm._ops.moe import moe
 from jaxgemm._ops.ragged import ragged_dot, ragged_dot_general
@@ -29,6 +30,7 @@ __all__ = [
     "explain",
     "gemm",
     "glu",
+    "grouped_matmul",
     "interpret",
     "matmul",
     "mlp",

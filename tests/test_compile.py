@@ -240,9 +240,10 @@ def test_a_lone_reduction_and_a_bias_gradient_lower():
         assert text.count("@mosaic_gpu") == kernels
 
 
-def sparse_step(blocks, indices, indptr, x):
+def sparse_step(blocks, indices, indptr, x, side="a"):
     def product(blocks, x):
-        return jaxgemm.matmul(jaxgemm.BlockSparse(blocks, indices, indptr, shape=(4096, 4096)), x)
+        matrix = jaxgemm.BlockSparse(blocks, indices, indptr, shape=(4096, 4096))
+        return matrix @ x if side == "a" else jaxgemm.matmul(x, matrix)
 
     out, pull = jax.vjp(product, blocks, x)
     return out, pull(out)
@@ -254,9 +255,16 @@ def sparse_arguments(block, dtype=BF16):
 
 
 @needs_compiler
-@pytest.mark.parametrize("block", [128, *(pytest.param(block, marks=pytest.mark.slow) for block in (64, 32, 16))])
-def test_sparse_products_spill_nothing_and_copy_only_their_blocks(block, tmp_path, monkeypatch):
-    compiled, log, _ = compile_to_sass(sparse_step, sparse_arguments(block), tmp_path, monkeypatch)
+@pytest.mark.parametrize(
+    "block, side",
+    [
+        (128, "b"),
+        *(pytest.param(*own, marks=pytest.mark.slow) for own in zip((128, 64, 64, 32, 16), "aabaa", strict=True)),
+    ],
+)
+def test_sparse_products_spill_nothing_and_copy_only_their_blocks(block, side, tmp_path, monkeypatch):
+    step = functools.partial(sparse_step, side=side)
+    compiled, log, _ = compile_to_sass(step, sparse_arguments(block), tmp_path, monkeypatch)
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"} and "serialized" not in log
     assert compiled.memory_analysis().temp_size_in_bytes < 2.5 * 2 * 2**22
 

@@ -9,7 +9,7 @@ from jaxgemm import Config, Problem
 from jaxgemm._backends import xla
 from jaxgemm._core.device import Device
 from jaxgemm._schedules import schedule_for
-from jaxgemm._schedules.groups import group_bounds
+from jaxgemm._schedules.groups import count_up_to, group_bounds
 from tests import oracle
 from tests.oracle import BF16, F32, assert_product, normal
 
@@ -56,6 +56,12 @@ def test_dead_rows_that_nothing_reads_get_no_tiles():
 def test_bounds_do_not_wrap(rows):
     sizes = np.array([7, 2**31 - 1, -4, 2**31 - 1, 2**31 - 1, 2**31 - 1, 3], np.int32)
     assert group_bounds(sizes, rows, 7).tolist() == [0, 7] + [rows] * 6
+
+
+def test_counting_many_values_takes_no_loop():
+    rising, values = np.sort(np.random.default_rng(0).integers(0, 3000, 5001, np.int32)), np.arange(-1, 5000)
+    np.testing.assert_array_equal(jax.jit(count_up_to)(rising, values), np.searchsorted(rising, values, "right"))
+    assert "while" not in jax.jit(count_up_to).lower(rising, values).as_text()
 
 
 @pytest.mark.parametrize("structure, groups", [("dense", 1), ("ragged_k", 5), ("ragged_k", 2500)])

@@ -27,6 +27,9 @@ from tests.oracle import (
 slow = pytest.mark.slow
 slow_if_interpreted = pytest.mark.slow(backend="hopper")
 
+# TMA reads these in place. The last has blocks that overhang by whole runs.
+IN_RUNS = [((384, 256), (128, 64), 77), ((208, 256), (16, 64), 264), ((320, 448), (128, 128), 520)]
+
 
 def sparse(shape, block_shape, density=0.5, stack=(), dtype=BF16, spare=2, seed=0):
     """Its rows are unsorted, have duplicates, and differ in length. The second is empty."""
@@ -120,19 +123,27 @@ def test_block_shapes(backend, shape, block_shape, n):
 @pytest.mark.parametrize("side", "ab")
 @pytest.mark.parametrize("trans", [False, True])
 @pytest.mark.parametrize("trans_x", [False, True])
-def test_sides_and_transposes(backend, side, trans, trans_x):
-    k = (40, 56)[(side == "a") != trans]
-    x = eighths(1, *((k, 24) if (side == "a") != trans_x else (24, k)))
-    check_product(sparse((40, 56), (16, 8)), x, side, trans, trans_x, backend=backend)
+@pytest.mark.parametrize(
+    "shape, block_shape, n",
+    [((40, 56), (16, 8), 24), *(pytest.param(*own, marks=slow) for own in IN_RUNS)],
+    ids=str,
+)
+def test_sides_and_transposes(backend, side, trans, trans_x, shape, block_shape, n):
+    k = shape[(side == "a") != trans]
+    x = eighths(1, *((k, n) if (side == "a") != trans_x else (n, k)))
+    check_product(sparse(shape, block_shape), x, side, trans, trans_x, backend=backend)
 
 
 @slow_if_interpreted
 @pytest.mark.grid
 @pytest.mark.parametrize("trans_a", [False, True])
 @pytest.mark.parametrize("trans_b", [False, True])
-def test_sampled(backend, trans_a, trans_b):
-    a, b = turned(eighths(1, 70, 24), trans_a), turned(eighths(2, 24, 45), trans_b)
-    check_sampled(sparse((70, 45), (16, 32)), a, b, trans_a, trans_b, backend=backend)
+@pytest.mark.parametrize(
+    "shape, block_shape, k", [((70, 45), (16, 32), 24), *(pytest.param(*own, marks=slow) for own in IN_RUNS)], ids=str
+)
+def test_sampled(backend, trans_a, trans_b, shape, block_shape, k):
+    a, b = turned(eighths(1, shape[0], k), trans_a), turned(eighths(2, k, shape[1]), trans_b)
+    check_sampled(sparse(shape, block_shape), a, b, trans_a, trans_b, backend=backend)
 
 
 @slow_if_interpreted
@@ -148,8 +159,11 @@ def test_sampled(backend, trans_a, trans_b):
     ],
     ids=str,
 )
-def test_batches_broadcast(backend, side, stack, shape):
-    check_product(sparse((12, 20), (4, 8), stack=stack), eighths(1, *shape), side, backend=backend)
+@pytest.mark.parametrize("scale", [1, pytest.param(16, marks=slow)])
+def test_batches_broadcast(backend, side, stack, shape, scale):
+    matrix = sparse((12 * scale, 20 * scale), (4 * scale, 8 * scale), stack=stack)
+    x = eighths(1, *(size * scale if size >= 12 else size for size in shape))
+    check_product(matrix, x, side, backend=backend)
 
 
 def test_a_sampled_batch_broadcasts():
@@ -169,8 +183,10 @@ def test_empty(backend, shape, density, spare, n):
 @pytest.mark.parametrize(
     "block_shape", [(64, 32), pytest.param((128, 128), marks=slow), pytest.param((32, 96), marks=slow)]
 )
-def test_tf32(hopper, block_shape):
-    check_product(sparse((384, 384), block_shape, dtype=F32), eighths(1, 384, 21, dtype=F32), backend=hopper)
+@pytest.mark.parametrize("side", ["a", pytest.param("b", marks=slow)])
+def test_tf32(hopper, block_shape, side):
+    x = turned(eighths(1, 384, 21, dtype=F32), side == "b")
+    check_product(sparse((384, 384), block_shape, dtype=F32), x, side, backend=hopper)
 
 
 CONFIGS = [
@@ -185,14 +201,16 @@ CONFIGS = [
 @pytest.mark.parametrize(
     "config", [CONFIGS[0], *(pytest.param(c, marks=slow) for c in CONFIGS[1:])], ids=lambda c: c.name
 )
-def test_configs(hopper, config):
+@pytest.mark.parametrize("trans", [pytest.param(False, marks=slow), True])
+def test_configs(hopper, config, trans):
     """Its runs are whole steps, which TMA loads."""
     matrix, x = sparse((384, 256), (192, 64), 1), eighths(1, 256, 1288)
-    got = jaxgemm.matmul(matrix, x, config=dataclasses.replace(config, row_step=None))
-    whole = in_float64(functools.partial(densify, matrix), matrix.blocks)
-    assert_close(got, whole @ x.astype(float), 0)
+    options = {"trans_b": trans, "trans_out": trans, "config": dataclasses.replace(config, row_step=None)}
+    got = turned(jaxgemm.matmul(matrix, turned(x, trans), **options), trans)
+    assert_close(got, in_float64(functools.partial(densify, matrix), matrix.blocks) @ x.astype(float), 0)
     a, b = eighths(2, 384, 136), eighths(3, 136, 256)
-    got = jaxgemm.sampled_matmul(a, b, matrix, config=dataclasses.replace(config, cluster_m=1)).blocks
+    options = {"trans_a": trans, "trans_b": not trans, "config": dataclasses.replace(config, cluster_m=1)}
+    got = jaxgemm.sampled_matmul(turned(a, trans), turned(b, not trans), matrix, **options).blocks
     assert_close(got, in_float64(lambda a, b: sample(matrix, a @ b), a, b), 0)
 
 
@@ -271,12 +289,14 @@ def test_any_traced_pattern_is_safe_and_compiles_once(backend, block):
         pytest.param("b", (40, 48), (), marks=slow_if_interpreted),
         pytest.param("a", (45, 40), (), marks=slow_if_interpreted),
         pytest.param("a", (48, 40), (2,), marks=slow),
+        pytest.param("b", (256, 384), (), marks=slow),
     ],
-    ids=["lhs", "rhs", "overhanging", "stacked"],
+    ids=["lhs", "rhs", "overhanging", "stacked", "rhs in runs"],
 )
 def test_gemm(backend, side, shape, stack):
-    matrix, order = sparse(shape, (16, 8), stack=stack), slice(None, None, 1 if side == "a" else -1)
-    x, out = eighths(1, *(40, 24)[order]), (shape[side == "b"], 24)[order]
+    matrix = sparse(shape, (16, 8) if max(shape) < 64 else (64, 128), stack=stack)
+    order = slice(None, None, 1 if side == "a" else -1)
+    x, out = eighths(1, *(shape[side == "a"], 24)[order]), (shape[side == "b"], 24)[order]
 
     def ours(blocks, x, c, bias, alpha):
         operands = (matrix.with_blocks(blocks), x)[order]

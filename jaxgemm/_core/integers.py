@@ -37,6 +37,10 @@ def maximum(a: Int, b: Int) -> Int:
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else jnp.maximum(a, b)
 
 
+def minimum(a: Int, b: Int) -> Int:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else jnp.minimum(a, b)
+
+
 def select(condition: Any, a: Int, b: Int) -> Int:
     """`jnp.where`, which in a kernel is unsigned if `a` is a scalar. Only a conversion restores the sign."""
     a, b = (jnp.int32(x).astype(jnp.uint32) for x in (a, b))

@@ -1,16 +1,30 @@
 """A product reduced to the facts that decide how to run it."""
 
 import dataclasses
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 from jax import lax
 
 from jaxgemm._core.epilogue import Epilogue, Port
 
-Structure = Literal["dense", "ragged_m", "ragged_k"]
+Structure = Literal["dense", "ragged_m", "ragged_k", "grouped"]
 Side = Literal["lhs", "rhs"]
 Precision = lax.Precision | tuple[lax.Precision, lax.Precision] | lax.DotAlgorithm | lax.DotAlgorithmPreset
+
+
+class Blocking(NamedTuple):
+    """What makes a ragged product a block-sparse one. Its gathered rows come in a `run` for each stored block.
+
+    The flags say which arrays the caller holds the other way round: the blocks, or the source of the gathered
+    rows, with the ragged axis last, and the array with the groups as [other axis, groups, a group's rows].
+    """
+
+    run: int
+    turned_blocks: bool = False
+    turned_source: bool = False
+    turned_groups: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +49,13 @@ class Problem:
     A `gathered` operand's ragged rows are picked from another array as they are loaded. With
     `skips_dead_rows`, whatever reads the output ignores its rows in no group, which may stay unwritten.
 
-    A block-sparse product is a ragged one whose gathered rows come in a `run` for each stored block. It
-    never copies them, since all groups pick from the same few.
+    A block-sparse product is a ragged one with a `blocking`. It never copies its gathered rows, since all
+    groups pick from the same few. In a ragged K, the rows of lhs are gathered too, from the stored blocks.
 
     With two `terms` it is the sum of two like products, and `k` counts both, each rounded up to 64.
+
+    A grouped problem stands for its `members`: dense products that differ only in their sizes and batches.
+    Its own sizes are their largest.
     """
 
     structure: Structure
@@ -60,7 +77,26 @@ class Problem:
     gathered: Side | None = None
     skips_dead_rows: bool = False
     terms: int = 1
-    run: int | None = None
+    blocking: Blocking | None = None
+    members: tuple["Problem", ...] = ()
+
+    @classmethod
+    def of_members(cls, members: Sequence["Problem"]) -> "Problem":
+        m, n, k, batch = map(max, zip(*((own.m, own.n, own.k, own.batch) for own in members), strict=True))
+        return dataclasses.replace(members[0], structure="grouped", m=m, n=n, k=k, batch=batch, members=tuple(members))
+
+    @property
+    def products(self) -> tuple["Problem", ...]:
+        """Its members, or else itself."""
+        return self.members or (self,)
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.structure in ("ragged_m", "ragged_k")
+
+    @property
+    def run(self) -> int | None:
+        return self.blocking.run if self.blocking else None
 
     @property
     def is_empty(self) -> bool:
@@ -98,10 +134,11 @@ class Problem:
     def __str__(self) -> str:
         layout = "NT"[self.trans_lhs] + "NT"[self.trans_rhs]
         batch = f" batch={self.batch}" if self.batch != 1 else ""
-        groups = f" groups={self.groups}" if self.structure != "dense" else ""
+        groups = f" groups={self.groups}" if self.is_ragged else ""
         dtypes = f"{self.lhs_dtype} x {self.rhs_dtype} -> {self.out_dtype}"
         epilogue = f" {self.epilogue}" if self.epilogue else ""
         gathered = f" gathered {self.gathered}" if self.gathered else ""
         gathered += f" in runs of {self.run}" if self.run else ""
         sizes = f"m={self.m} n={self.n} k={self.k}{f' terms={self.terms}' * (self.terms > 1)}{groups}{batch}"
+        sizes = f"members={len(self.members)} up to {sizes}" if self.members else sizes
         return f"{self.structure} {sizes} {layout} {dtypes}{gathered}{epilogue}"

@@ -7,9 +7,11 @@ import jax
 
 from jaxgemm._fused import odd, planning, whole
 from jaxgemm._fused.blocked import AsRagged
-from jaxgemm._fused.stage import Arrays, Stage
+from jaxgemm._fused.planning import Member
+from jaxgemm._fused.stage import Arrays, Result, Stage
 from jaxgemm._planning.planner import Plan
 from jaxgemm._product import lowering, rows
+from jaxgemm._product.layout import Layout
 from jaxgemm._product.lowering import Target
 
 
@@ -25,7 +27,7 @@ def run(stage: Stage, spare: frozenset[int], target: Target, *arrays: Any) -> li
     if not (plan and plan.problem.gathered):
         arrays = tuple(rows.copied(x, stage.options.backend) for x in arrays)
     if plan and plan.problem.epilogue:
-        results = _in_kernel(stage, plan, target, arrays)
+        (results,) = run_together([Member(stage, arrays)], plan, target)
     elif stage.products:
         results = _apart(stage, plan, target, stage.arrays(arrays))
     else:
@@ -41,18 +43,27 @@ def _apart(stage: Stage, plan: Plan | None, target: Target, arrays: Arrays) -> l
     return whole.run(stage.without_products, *sums, *arrays.operands, *stage.row_bounds(arrays))
 
 
-def _in_kernel(stage: Stage, plan: Plan, target: Target, flat: Sequence[jax.Array]) -> list[jax.Array]:
-    arrays, layout = stage.arrays(flat), planning.layout_of(stage, flat)
-    products = [layout.fold(arrays.product(i)) for i in range(stage.products)]
-    if products:
-        factors, bounds = [products[0][0], *(product[1] for product in products)], products[0][2:]
-    else:
-        factors, bounds = [], [layout.fold_bounds(x)[:, 0] for x in arrays.bounds]
+def run_together(members: Sequence[Member], plan: Plan, target: Target) -> list[list[jax.Array]]:
+    """Each stage's results, from one launch of the kernel."""
+    stages, places = zip(*(planning.distinct(member.stage) for member in members), strict=True)
+    layouts = [planning.layout_of(stage, member.arrays) for stage, member in zip(stages, members, strict=True)]
+    arrays = [member.stage.arrays(member.arrays) for member in members]
+    factors, operands, bounds = (sum(own, []) for own in zip(*map(_folded, stages, layouts, arrays), strict=True))
+    outputs = iter(lowering.run_kernel(plan, target.device, factors, bounds, operands))
+
+    def unfolded(stage: Stage, layout: Layout, arrays: Arrays, result: Result) -> jax.Array:
+        x, labels = layout.unfold_result(next(outputs), result.labels)
+        return whole.finish(stage, result, x, labels, arrays.bounds) if result.reduction else x
+
+    results = [
+        [unfolded(*own, result) for result in own[0].results] for own in zip(stages, layouts, arrays, strict=True)
+    ]
+    return [[own[i] for i in order] for own, order in zip(results, places, strict=True)]
+
+
+def _folded(stage: Stage, layout: Layout, arrays: Arrays) -> Arrays:
     operands = list(map(layout.fold_operand, arrays.operands, stage.operands))
-    results = []
-    for result, x in zip(
-        stage.results, lowering.run_kernel(plan, target.device, factors, bounds, operands), strict=True
-    ):
-        x, labels = layout.unfold_result(x, result.labels)
-        results.append(whole.finish(stage, result, x, labels, arrays.bounds) if result.reduction else x)
-    return results
+    if not stage.products:
+        return Arrays([], operands, [layout.fold_bounds(x)[:, 0] for x in arrays.bounds])
+    products = [layout.fold(arrays.product(i)) for i in range(stage.products)]
+    return Arrays([products[0][0], *(product[1] for product in products)], operands, list(products[0][2:]))

@@ -1,23 +1,33 @@
 """Describes one device's part of a stage to the planner."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxgemm._backends.hopper.geometry import BF16
 from jaxgemm._core.epilogue import Epilogue, Packing, Port
 from jaxgemm._core.gathered import Gathered
+from jaxgemm._core.problem import Problem
 from jaxgemm._fused.blocked import AsRagged
 from jaxgemm._fused.stage import Stage
-from jaxgemm._planning import planner
+from jaxgemm._planning import grouping, planner
 from jaxgemm._planning.planner import Plan
 from jaxgemm._product import lowering
 from jaxgemm._product.layout import Layout
 from jaxgemm._product.lowering import Target
 from jaxgemm._product.options import Options
 from jaxgemm._product.spec import GATE, GROUP, ROW, Spec
+
+
+class Member(NamedTuple):
+    """One of several independent stages."""
+
+    stage: Stage
+    arrays: Sequence[Any]
+    spare: frozenset[int] = frozenset()
 
 
 def plans(stage: Stage, target: Target, avals: Sequence[Any]) -> list[Plan]:
@@ -39,6 +49,33 @@ def _sparse_plans(stage: Stage, target: Target, avals: Sequence[Any]) -> list[Pl
     return [dataclasses.replace(found, reason=why) if found.config and not is_bare(stage) else found]
 
 
+def launches(members: Sequence[Member], target: Target) -> list[grouping.Launch]:
+    """Those that some of these dense stages share."""
+    asking = collections.defaultdict[Any, dict[int, Problem]](dict)
+    for i, (stage, avals, spare) in enumerate(members):
+        o = stage.options
+        if _reads_product(stage) if stage.products else _can_run_alone(stage):
+            request = bool(stage.products), target.planned_device(o), o.backend, o.config
+            asking[request][i] = _problem(distinct(stage)[0], avals, spare)
+    found = []
+    for (multiplies, device, backend, config), own in asking.items():
+        if multiplies:
+            planned = grouping.plan_launches(tuple(own.values()), device, backend, config, target.partitioned)
+        else:
+            planned = grouping.plan_launches_alone(tuple(own.values()), device, backend, target.partitioned)
+        found += [(tuple(map(list(own).__getitem__, indices)), plan) for indices, plan in planned]
+    return found
+
+
+def plans_together(members: Sequence[Member], target: Target) -> list[Plan]:
+    shared = launches(members, target)
+    joined = {i for indices, _ in shared for i in indices}
+    alone = [
+        own for i, (stage, avals, _) in enumerate(members) if i not in joined for own in plans(stage, target, avals)
+    ]
+    return [plan for indices, plan in shared if members[indices[0]].stage.products] + alone
+
+
 def plan(stage: Stage, target: Target, avals: Sequence[Any], spare: frozenset[int]) -> Plan:
     found = _plan_for_arrays(stage, target, avals, spare)
     factor = next((i for i, x in enumerate(avals) if isinstance(x, Gathered)), None)
@@ -48,25 +85,33 @@ def plan(stage: Stage, target: Target, avals: Sequence[Any], spare: frozenset[in
 
 
 def _plan_for_arrays(stage: Stage, target: Target, avals: Sequence[Any], spare: frozenset[int]) -> Plan:
-    factors = stage.arrays(avals).product()
-    bare = lowering.problem_of(stage.spec, bare_options(stage), factors)
+    bare = lowering.problem_of(stage.spec, bare_options(stage), stage.arrays(avals).product())
     if is_bare(stage):
         return target.plan(bare, stage.options)
     if not _reads_product(stage):  # XLA then drops it.
         return Plan(bare, "xla", None, "rule", "the epilogue does not read the product")
-    layout = layout_of(stage, avals)
-    problem = layout.problem([x.dtype for x in factors], stage.options)
-    problem = dataclasses.replace(problem, n=problem.n * stage.products, epilogue=_epilogue(stage, layout, spare))
-    return target.plan(bare, stage.options, fused=problem)
+    return target.plan(bare, stage.options, fused=_problem(stage, avals, spare))
+
+
+def _problem(stage: Stage, avals: Sequence[Any], spare: frozenset[int]) -> Problem:
+    """With its epilogue, if it does more than round."""
+    layout, dtypes = layout_of(stage, avals), [x.dtype for x in avals[:2]] if stage.products else [BF16, BF16]
+    if is_bare(stage):
+        return layout.problem(dtypes, bare_options(stage))
+    problem = layout.problem(dtypes, stage.options)
+    return dataclasses.replace(problem, n=problem.n * max(stage.products, 1), epilogue=_epilogue(stage, layout, spare))
 
 
 def plan_alone(stage: Stage, target: Target, avals: Sequence[Any], spare: frozenset[int]) -> Plan | None:
     """For a stage with no product, the kernel's plan if it should run."""
-    if len(stage.space) < 2 or stage.space[-1] == ROW or GROUP in stage.space:
+    if not _can_run_alone(stage):
         return None
-    layout, options = layout_of(stage, avals), stage.options
-    problem = dataclasses.replace(layout.problem([BF16, BF16], options), epilogue=_epilogue(stage, layout, spare))
-    return planner.plan_alone(problem, target.planned_device(options), options.backend, target.partitioned)
+    device = target.planned_device(stage.options)
+    return planner.plan_alone(_problem(stage, avals, spare), device, stage.options.backend, target.partitioned)
+
+
+def _can_run_alone(stage: Stage) -> bool:
+    return len(stage.space) > 1 and stage.space[-1] != ROW and GROUP not in stage.space
 
 
 def layout_of(stage: Stage, avals: Sequence[Any]) -> Layout:

@@ -39,16 +39,16 @@ class Fusion(NamedTuple):
         return self.finish(fused([self.stage], *factors, *self.operands, *bounds))
 
 
-def request(epilogue: Any, operands: Any, in_place: bool, residual_name: Any) -> Request | None:
+def request(epilogue: Any, operands: Any, in_place: bool, residual_name: Any, name: str = "operands") -> Request | None:
     if not isinstance(operands, tuple | list):
-        raise TypeError(f"operands must be a tuple of arrays, got {type(operands).__name__}")
+        raise TypeError(f"{name} must be a tuple of arrays, got {type(operands).__name__}")
     if epilogue is None:
         if operands or in_place:
             raise ValueError("operands and in_place need an epilogue, got epilogue=None")
         return None
     if not callable(epilogue):
         raise TypeError(f"epilogue must be a function of the product and the operands, got {epilogue!r}")
-    arrays = [arguments.as_array(f"operands[{i}]", x) for i, x in enumerate(operands)]
+    arrays = [arguments.as_array(f"{name}[{i}]", x) for i, x in enumerate(operands)]
     return Request(epilogue, arrays, bool(in_place), checked_name(residual_name))
 
 

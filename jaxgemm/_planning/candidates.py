@@ -47,6 +47,7 @@ _EPILOGUE_TILES = (
 _GATHER_TILES = (Config(192, 256, swap=True), Config(160, 256, swap=True), Config(128, 256, swap=True))
 # A block row has few rows, and only its blocks can be shared.
 _SPARSE_TILES = (Config(128, 256, cluster_n=2), Config(64, 256, swap=True), Config(64, 256, pingpong=True, cluster_n=2))
+_SAMPLED_TILES = (Config(256, 128, swap=True), Config(256, 64, pingpong=True, swap=True))
 _SPARSE_BAND = 1024  # Columns of the dense operand.
 _MAX_STAGES = 8  # More do not make up for the store slots that they displace.
 _MIN_SPLIT_K = 256
@@ -54,8 +55,11 @@ _BAND_ELEMENTS = 12 << 20  # Of lhs, which should stay in the L2 cache while a b
 
 
 def candidates(problem: Problem, device: Device) -> Iterator[Config]:
-    more: tuple[Config, ...] = _GATHER_TILES if problem.structure == "ragged_m" else (Config(256, 128, swap=True),)
-    more += _SPARSE_TILES if problem.run and problem.structure == "ragged_k" else ()
+    more: tuple[Config, ...]
+    if problem.structure == "ragged_m":
+        more = _GATHER_TILES + _SAMPLED_TILES * in_runs(problem)
+    else:
+        more = (Config(256, 128, swap=True), *_SPARSE_TILES * bool(problem.run))
     for config in _TILES + _EPILOGUE_TILES * bool(problem.epilogue) + more * bool(problem.gathered):
         if problem.structure == "ragged_m" and config.swap and config.block_m > 32:
             step = SLAB if in_runs(problem) else 32 if config.block_m > 64 else 16
@@ -67,6 +71,8 @@ def candidates(problem: Problem, device: Device) -> Iterator[Config]:
             yield from _with_more_slots(problem, config)
             continue
         yield config
+        if problem.members:
+            continue
         # Split K only to fill idle cores.
         blocks = schedule_for(problem, config).max_count * config.cluster_size
         most = min(device.cores // blocks, problem.mean_k // _MIN_SPLIT_K)
@@ -88,12 +94,12 @@ def _with_more_slots(problem: Problem, config: Config) -> Iterator[Config]:
     is_short = config.stages > 4 and Geometry(problem, config).store_slots == 1
     if is_short:
         yield dataclasses.replace(config, stages=config.stages - 1)
-    if not (is_short and problem.structure == "dense" and config.pingpong and config.block_m * config.block_n > 128**2):
+    if not (is_short and not problem.is_ragged and config.pingpong and config.block_m * config.block_n > 128**2):
         yield config
 
 
 def _raster_width(problem: Problem, config: Config) -> int:
-    if problem.structure == "dense":  # Its workers keep in step, and share operands without the cache's help.
+    if not problem.is_ragged:  # Its workers keep in step, and share operands without the cache's help.
         # Where rhs stays in the cache anyway, narrow bands write whole rows at a time, which HBM prefers.
         is_small = problem.epilogue and problem.k * problem.n <= RESIDENT_ELEMENTS
         return 2 if is_small else config.raster_width

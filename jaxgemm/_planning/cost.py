@@ -4,6 +4,7 @@ Group sizes are unknown while planning, so groups are taken to be uneven and to 
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxgemm._backends.hopper import instructions
@@ -68,6 +69,8 @@ FUSED_RATES = Rates(
     swapped=0.0163,
 )  # Fitted to products with epilogues.
 RESIDENT_ELEMENTS = 6 << 20
+_SHARED_LAUNCH = 1.0  # More than a launch for one product: tiles are looked up, and code is fetched for each member.
+_SHARED_PASS_ELEMENTS = 1 << 22
 _IDLE_BYTES = 48 << 20  # Copying these takes about as long as the XLA back end's many small kernels.
 
 
@@ -75,16 +78,66 @@ def is_aligned(problem: Problem) -> bool:
     return not any(_unaligned(problem))
 
 
+class Share(NamedTuple):
+    """What a product adds to a launch that it shares. All but `waves` are times."""
+
+    waves: float  # Its blocks per core.
+    tile: float  # From the end of one tile to that of the next.
+    span: float  # From the start of a tile to its end.
+    memory: float
+    copies: float
+
+    @property
+    def microseconds(self) -> float:
+        return _overlapped(RATES.memory_sharpness, self.waves * self.tile, self.memory) + self.copies
+
+
 def hopper_microseconds(problem: Problem, config: Config, device: Device) -> float:
-    p, c, r, g = problem, config, FUSED_RATES if problem.epilogue else RATES, Geometry(problem, config)
-    is_dense = p.structure == "dense"
+    p, c, r = problem, config, _rates(problem)
+    cluster = (c.cluster_size > 1) * r.cluster_launch
+    if p.members:
+        return cluster + shared_microseconds([share(own, c, device) for own in p.members])
+    waves, tile, span, memory, copies = share(p, c, device, is_alone=True)
+    turns = waves + r.tail if p.is_ragged and waves > 1 else math.ceil(waves)
+    busy = _overlapped(r.memory_sharpness, (turns - 1) * tile + span, memory)
+    total = r.launch + busy + cluster + p.is_ragged * r.table + copies
+    if c.split_k > 1:
+        total += r.extra_kernel + r.memory * c.split_k * math.prod(p.out_shape) * 4e-6
+    return total
+
+
+def shared_microseconds(shares: Sequence[Share]) -> float:
+    """The last wave has the shortest tiles, and leaves cores idle."""
+    waves, _, _, memory, copies = map(sum, zip(*shares, strict=True))
+    last = min(shares, key=lambda own: own.span)
+    work = sum(own.waves * own.tile for own in shares) + (-waves % 1 - 1) * last.tile + last.span
+    busy = _overlapped(RATES.memory_sharpness, max(work, *(own.span for own in shares)), memory)
+    return RATES.launch + _SHARED_LAUNCH + busy + copies
+
+
+def alone_microseconds(problem: Problem, config: Config, device: Device) -> float:
+    """Of a dense product on the faster back end, given the kernel's best config. cuBLAS is as fast, but copies nothing."""
+    kernel = hopper_microseconds(problem, config, device)
+    if is_aligned(problem) or is_tf32(problem):
+        return kernel - _copy_microseconds(problem)
+    return min(kernel, unaligned_xla_microseconds(problem))
+
+
+def suits_shared_pass(problem: Problem) -> bool:
+    """Whether an epilogue with no product is so small that a launch of its own would show."""
+    return problem.n % 16 == 0 and math.prod(problem.out_shape) <= _SHARED_PASS_ELEMENTS
+
+
+def share(problem: Problem, config: Config, device: Device, *, is_alone: bool = False) -> Share:
+    p, c, r, g = problem, config, _rates(problem), Geometry(problem, config)
+    is_dense = not p.is_ragged
     row_tiles, height = _row_tiles(p, c)
     waves = row_tiles * schedule_for(p, c).col_tiles * c.cluster_size * c.split_k / device.cores
 
     lhs_cost, rhs_cost = (1 + r.straddling * (n % 8 == 0 and n % 64 != 0) for n in p.row_lengths[:2])
     load_kib = (lhs_cost * max(height, g.load_heights[0]) / c.cluster_n + rhs_cost * c.block_n / c.cluster_m) / 8
     drift = r.uncached_load * max(math.log2(p.k * p.n / RESIDENT_ELEMENTS), 0) if is_dense else r.drifting_load
-    load = load_kib * (r.load + min(waves, 1) * (r.crowded_load + drift))
+    load = load_kib * (r.load + (min(waves, 1) if is_alone else 1) * (r.crowded_load + drift))
     least = r.step + r.latency / (c.stages - 1 - c.pingpong + 0.5)
     step = _overlapped(r.core_sharpness, least, r.multiply * height * c.block_n / 1024, load)
     step *= 1 + r.paired_pingpong * (is_dense and c.pingpong and c.cluster_size > 1) + r.swapped * (is_dense and c.swap)
@@ -106,13 +159,7 @@ def hopper_microseconds(problem: Problem, config: Config, device: Device) -> flo
     loop += r.spilling * max(pressure - 1, 0) ** 2 * (math.prod(g.acc_shape) > 128 * (96 if pressure > 3 else 128))
     store = r.tile + g.chunks * chunk * height / c.block_m
     tile = (loop + _overlapped(r.core_sharpness, loop, store)) / 2 if c.pingpong else loop + store
-    turns = math.ceil(waves) if is_dense or waves <= 1 else waves + r.tail
-    busy = _overlapped(r.memory_sharpness, (turns - 1) * tile + loop + store, r.memory * sum(_megabytes(p)))
-
-    total = r.launch + busy + (c.cluster_size > 1) * r.cluster_launch + (not is_dense) * r.table
-    if c.split_k > 1:
-        total += r.extra_kernel + r.memory * c.split_k * math.prod(p.out_shape) * 4e-6
-    return total + _copy_microseconds(p)
+    return Share(waves, tile, loop + store, r.memory * sum(_megabytes(p)), _copy_microseconds(p))
 
 
 def repays_copies(problem: Problem, config: Config, device: Device) -> bool:
@@ -146,6 +193,10 @@ def unaligned_xla_microseconds(problem: Problem) -> float:
     p = problem
     teraflops = 160 if all(_unaligned(p)[:2]) else 270
     return 4 + max(2e-6 * p.batch * p.m * p.n * p.k / teraflops, RATES.memory * sum(_megabytes(p)))
+
+
+def _rates(problem: Problem) -> Rates:
+    return FUSED_RATES if problem.epilogue else RATES
 
 
 def _overlapped(sharpness: float, *times: float) -> float:

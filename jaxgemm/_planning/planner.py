@@ -62,7 +62,7 @@ def plan(problem: Problem, device: Device, backend: Backend | None, config: Conf
     """Plans a product. `partitioned` says that XLA is to split it over several devices."""
     if backend == "xla":
         return Plan(problem, "xla", None, "caller", "backend='xla' was asked for")
-    if why := _why_no_kernel(problem, device, partitioned):
+    if why := why_no_kernel(problem, device, partitioned):
         if backend == "hopper":
             raise ValueError(f"backend='hopper' cannot run {problem}: {why}")
         return Plan(problem, "xla", None, "rule", why)
@@ -76,7 +76,7 @@ def plan(problem: Problem, device: Device, backend: Backend | None, config: Conf
         return Plan(problem, "xla", None, "rule", "cuBLAS is as fast on an aligned or float32 dense product")
     if backend is None and cost.copies_idle_groups(problem):
         return Plan(problem, "xla", None, "rule", _IDLE_GROUPS)
-    best = _fastest(problem, device, candidates(problem, device))
+    best = fastest(problem, device, candidates(problem, device))
     if backend == "hopper":
         return Plan(problem, "hopper", best, "model", "backend='hopper' was asked for")
     if not is_open_dense:
@@ -100,7 +100,7 @@ def plan_fused(
         unfused = plan(bare, device, backend, config, partitioned)
         return dataclasses.replace(unfused, reason=f"XLA applies the epilogue, because {why}")
 
-    if backend == "xla" or problem.is_empty or _why_no_kernel(bare, device, partitioned):
+    if backend == "xla" or problem.is_empty or why_no_kernel(bare, device, partitioned):
         return plan(bare, device, backend, config, partitioned)
     if why := limits.why_not_epilogue(problem):
         return apart(why)
@@ -112,8 +112,8 @@ def plan_fused(
 
     if backend is None and cost.copies_idle_groups(problem):
         return apart(_IDLE_GROUPS, "xla")
-    plain = dataclasses.replace(problem, epilogue=None, out_dtype=operand_dtype(problem))
-    best = _fastest(plain, device, candidates(plain, device))
+    plain = without_epilogue(problem)
+    best = fastest(plain, device, candidates(plain, device))
     if backend is None and problem.structure == "dense" and not cost.repays_copies(plain, best, device):
         return apart("the product is too small to repay copying its operands", "xla")
     if best.split_k > 1:
@@ -121,7 +121,7 @@ def plan_fused(
     fitting = list(candidates(problem, device))
     if not fitting:
         return apart("its arrays do not fit in shared memory")
-    best = _fastest(problem, device, _in_fixed_order(problem, device, fitting))
+    best = fastest(problem, device, _in_fixed_order(problem, device, fitting))
     return Plan(problem, "hopper", best, "model", "the kernel applies the epilogue")
 
 
@@ -136,7 +136,7 @@ def plan_gather(copying: Plan, side: Side, device: Device) -> Plan:
     configs = [own for own in candidates(problem, device) if own.split_k == config.split_k]  # For equal bits.
     if not configs:
         return copying
-    best = _fastest(problem, device, configs)
+    best = fastest(problem, device, configs)
     with_copy = cost.hopper_microseconds(copying.problem, config, device) + cost.gather_microseconds(problem)
     if with_copy < 0.99 * cost.hopper_microseconds(problem, best, device):  # A tie is not worth the memory.
         return dataclasses.replace(copying, reason=f"{copying.reason}, and copying the gathered rows first is faster")
@@ -147,14 +147,29 @@ def plan_gather(copying: Plan, side: Side, device: Device) -> Plan:
 def plan_sum(term: Problem, device: Device, backend: Backend | None, partitioned: bool) -> Plan | None:
     """Plans two products like `term` as one, unless they had better run apart."""
     problem = dataclasses.replace(term, k=2 * cdiv(term.k, BLOCK_K) * BLOCK_K, terms=2)
-    if backend == "xla" or term.is_empty or _why_no_kernel(problem, device, partitioned) or needs_rescaling(term):
+    if backend == "xla" or term.is_empty or why_no_kernel(problem, device, partitioned) or needs_rescaling(term):
         return None
     if backend is None and cost.copies_idle_groups(term):
         return None
-    best = _fastest(problem, device, candidates(problem, device))
+    best = fastest(problem, device, candidates(problem, device))
     if backend is None and term.structure == "dense" and not cost.repays_copies(term, best, device):
         return None
     return Plan(problem, "hopper", best, "model", "the kernel sums two products in one pass")
+
+
+def plan_group(problem: Problem, device: Device, config: Config | None) -> Plan | None:
+    """Plans a grouped problem, unless its epilogue's arrays do not fit."""
+    if config:
+        check_hopper(problem, config)
+        return Plan(problem, "hopper", config, "caller", "this config was asked for")
+    if not (fitting := list(candidates(problem, device))):
+        return None
+    best = fastest(problem, device, _in_fixed_order(problem, device, fitting) if problem.epilogue else fitting)
+    return Plan(problem, "hopper", best, "model", "these products share a launch")
+
+
+def without_epilogue(problem: Problem) -> Problem:
+    return dataclasses.replace(problem, epilogue=None, out_dtype=operand_dtype(problem))
 
 
 def _in_fixed_order(problem: Problem, device: Device, configs: list[Config]) -> list[Config]:
@@ -164,8 +179,9 @@ def _in_fixed_order(problem: Problem, device: Device, configs: list[Config]) -> 
     if not sums:
         return configs
     epilogue = dataclasses.replace(problem.epilogue, program=Program.identity(), results=sums)
-    least = dataclasses.replace(problem, epilogue=epilogue)
-    order = Geometry(least, _fastest(least, device, candidates(least, device))).summing_order
+    members = tuple(dataclasses.replace(own, epilogue=epilogue) for own in problem.members)
+    least = dataclasses.replace(problem, epilogue=epilogue, members=members)
+    order = Geometry(least, fastest(least, device, candidates(least, device))).summing_order
     return [config for config in configs if Geometry(problem, config).summing_order == order] or configs
 
 
@@ -173,27 +189,27 @@ def _in_fixed_order(problem: Problem, device: Device, configs: list[Config]) -> 
 def plan_alone(problem: Problem, device: Device, backend: Backend | None, partitioned: bool) -> Plan | None:
     """Plans an epilogue with no product, if that both writes and reduces. XLA would make two passes of it."""
     assert problem.epilogue
-    reductions = [port for port in problem.epilogue.results if port.reduction]
-    if (
-        backend == "xla"
-        or partitioned
-        or not device.is_hopper
-        or not 0 < len(reductions) < len(problem.epilogue.results)
-    ):
-        return None
-    config = alone(swap=any(port.has_n for port in reductions))
+    config, results = config_alone(problem, device, backend, partitioned), problem.epilogue.results
     is_worthwhile = backend == "hopper" or (math.prod(problem.out_shape) >= 2**20 and problem.n % 8 == 0)
-    is_possible = not (problem.is_empty or limits.why_not_epilogue(problem) or limits.why_not_config(problem, config))
-    return (
-        Plan(problem, "hopper", config, "rule", "it reduces what it writes") if is_worthwhile and is_possible else None
-    )
+    if config and is_worthwhile and 0 < sum(bool(port.reduction) for port in results) < len(results):
+        return Plan(problem, "hopper", config, "rule", "it reduces what it writes")
+    return None
 
 
-def _fastest(problem: Problem, device: Device, configs: Iterable[Config]) -> Config:
+def config_alone(problem: Problem, device: Device, backend: Backend | None, partitioned: bool) -> Config | None:
+    """For an epilogue with no product, if the kernel can run it."""
+    assert problem.epilogue
+    if backend == "xla" or partitioned or not device.is_hopper or problem.is_empty:
+        return None
+    config = alone(swap=any(port.has_n for port in problem.epilogue.results if port.reduction))
+    return None if limits.why_not_epilogue(problem) or limits.why_not_config(problem, config) else config
+
+
+def fastest(problem: Problem, device: Device, configs: Iterable[Config]) -> Config:
     return min(configs, key=lambda config: cost.hopper_microseconds(problem, config, device))
 
 
-def _why_no_kernel(problem: Problem, device: Device, partitioned: bool) -> str | None:
+def why_no_kernel(problem: Problem, device: Device, partitioned: bool) -> str | None:
     if not device.is_hopper:
         hint = ", and jaxgemm.interpret() is not active" if device.is_cpu else ""
         return f"the kernels need a Hopper GPU, but the target is {device.kind}{hint}"

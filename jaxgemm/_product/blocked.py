@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jaxgemm._backends.hopper.limits import MAX_EXTENT
 from jaxgemm._core.gathered import Gathered
 from jaxgemm._core.integers import cdiv
+from jaxgemm._core.problem import Blocking
 from jaxgemm._product.layout import Folding, folded, unfolded
 from jaxgemm._product.options import Options
 from jaxgemm._product.spec import BLOCK, BLOCKS, GROUP, MATRIX, ROW, Labels, Spec, within, without
@@ -53,13 +54,19 @@ class Blocked:
 
     @property
     def ragged(self) -> Spec:
-        """Its rhs is the gathered one."""
+        """Its rhs is the dense array that is gathered."""
         arrays = (ROW, _HEIGHT), (GROUP, _HEIGHT, _FREE)
         lhs, out = arrays[::-1] if self._is_sampled else arrays
         return Spec(lhs, (ROW, _FREE), out)
 
     def options(self, options: Options) -> Options:
-        return dataclasses.replace(options, run=math.gcd(self._run, self._length))  # Even an overhanging block's.
+        blocking = Blocking(
+            run=math.gcd(self._run, self._length),  # Even an overhanging block's.
+            turned_blocks=self._stored[-1:] == self._block_axes[1],
+            turned_source=_is_turned(self._gathered),
+            turned_groups=_is_turned(self._grouped),
+        )
+        return dataclasses.replace(options, blocking=blocking)
 
     def types(self, avals: Sequence[Any]) -> list[Any]:
         """Of what `fold` returns."""
@@ -71,7 +78,7 @@ class Blocked:
         lines, places = (self._by_block(pattern[..., i], self.spec.operands[2][:-1]) for i in self._axes)
         count, length = self._lines, self._length
         groups = jnp.where(lines < count, self._matrices(self._grouped) * count + lines, self._groups)
-        rows = places[:, None] * self._run + jnp.arange(self._run, dtype=jnp.int32)
+        rows = self._rows_of(places)
         is_inside = (places[:, None] < cdiv(length, self._run)) & (rows < length) & (lines[:, None] < count)
         tokens = jnp.where(is_inside, self._matrices(self._gathered)[:, None] * length + rows, -1)
         order = jnp.argsort(groups).astype(jnp.int32) if self._axes[0] or self._stacked else None
@@ -81,13 +88,19 @@ class Blocked:
 
     def fold(self, operands: Sequence[jax.Array], walk: Walk) -> list[Any]:
         """The ragged product's operands."""
+        lhs: Any
         lhs, rhs = self._gathered_last(operands)
         if self._is_sampled:
             lhs = self.to_groups(lhs, self._grouped)
         else:
-            lhs = folded(lhs, self._stored, self._block_axes, self.sizes)
-            lhs = _masked(_in_order(lhs, walk.order), walk.tokens[..., None] >= 0).reshape(self._rows, self._height)
-        source = folded(rhs, self._gathered, (self._source_rows, self._free), self.sizes)
+            blocks = folded(lhs, self._stored, self._block_axes, self.sizes)
+            order = jnp.arange(len(blocks), dtype=jnp.int32) if walk.order is None else walk.order
+            tokens = jnp.where(walk.tokens < 0, -1, self._rows_of(order))
+            lhs = Gathered(blocks.reshape(self._rows, self._height), tokens.ravel(), None)
+        if _is_turned(self._gathered):
+            source = folded(rhs, self._gathered, (self._free, self._source_rows), self.sizes).T
+        else:
+            source = folded(rhs, self._gathered, (self._source_rows, self._free), self.sizes)
         source = source if len(source) else jnp.pad(source, ((0, 1), (0, 0)))  # Nothing can index an empty array.
         return [lhs, Gathered(source, walk.tokens.ravel(), None), walk.bounds]
 
@@ -96,7 +109,7 @@ class Blocked:
             return self.from_groups(out, self.spec.out)
         rows = walk.lines[:, None, None] * self._height + jnp.arange(self._height, dtype=jnp.int32)
         is_inside = (walk.tokens[..., None] >= 0) & (rows < self.sizes[MATRIX[0]])
-        out = _masked(out.reshape(is_inside.shape), is_inside)
+        out = jnp.where(is_inside, out.reshape(is_inside.shape), jnp.zeros((), out.dtype))
         out = out if walk.order is None else _in_order(out, jnp.argsort(walk.order))
         return unfolded(out, self._block_axes, self.spec.out, self.sizes)
 
@@ -110,15 +123,16 @@ class Blocked:
 
     def to_groups(self, x: jax.Array, labels: Labels) -> jax.Array:
         """For the grouped array, or one that `can_relabel` allows."""
-        x = folded(x, labels, self._dense_axes(labels), self.sizes)
-        more = -x.shape[1] % self._height if within(labels, MATRIX) else 0
-        return jnp.pad(x, ((0, 0), (0, more), (0, 0))).reshape(self._ragged_shape(self.relabelled(labels)))
+        axes, own = self._dense_axes(labels)
+        x = folded(x, labels, axes, self.sizes)
+        x = jnp.pad(x, [(0, -self._size(axis) % self._height if within(axis, MATRIX) else 0) for axis in axes])
+        return x.reshape(self._ragged_shape(own)).transpose(list(map(own.index, self.relabelled(labels))))
 
     def from_groups(self, x: jax.Array, labels: Labels) -> jax.Array:
-        axes = self._dense_axes(labels)
-        matrices, rows, width = map(self._size, axes)
-        x = x.reshape(matrices, self._lines * self._height if axes[1] else 1, width)
-        return unfolded(x[:, :rows], axes, labels, self.sizes)
+        axes, own = self._dense_axes(labels)
+        x = x.transpose(list(map(self.relabelled(labels).index, own)))
+        x = x.reshape([self._lines * self._height if within(axis, MATRIX) else self._size(axis) for axis in axes])
+        return unfolded(x[tuple(slice(self._size(axis)) for axis in axes)], axes, labels, self.sizes)
 
     @property
     def _is_sampled(self) -> bool:
@@ -181,8 +195,15 @@ class Blocked:
     def _block_axes(self) -> Folding:
         return (*self._stacked, BLOCK), *((BLOCKS[1 + axis],) for axis in self._axes[::-1])
 
-    def _dense_axes(self, labels: Labels) -> Folding:
-        return tuple(within(own, labels) for own in (self._stacked, MATRIX, self._free))
+    def _dense_axes(self, labels: Labels) -> tuple[Folding, Labels]:
+        """How an array folds before its rows are cut into groups, and its labels after that."""
+        stacked, rows, free = (within(own, labels) for own in (self._stacked, MATRIX, self._free))
+        if _is_turned(labels):
+            return (free, stacked, rows), within((_FREE, GROUP, _HEIGHT), self.relabelled(labels))
+        return (stacked, rows, free), self.relabelled(labels)
+
+    def _rows_of(self, places: jax.Array) -> jax.Array:
+        return places[:, None] * self._run + jnp.arange(self._run, dtype=jnp.int32)
 
     @property
     def _source_rows(self) -> Labels:
@@ -208,5 +229,6 @@ def _in_order(x: jax.Array, order: jax.Array | None) -> jax.Array:
     return x if order is None or not x.size else take(x, order)
 
 
-def _masked(x: jax.Array, is_inside: jax.Array) -> jax.Array:
-    return jnp.where(is_inside, x, jnp.zeros((), x.dtype))
+def _is_turned(labels: Labels) -> bool:
+    """Whether a dense array has the matrix's axis last. It is then transposed last, which a kernel can undo."""
+    return bool(within(labels[-1:], MATRIX))

@@ -70,8 +70,8 @@ class Layout:
             precision=options.precision,
             may_round=options.may_round,
             skips_dead_rows=options.skips_dead_rows and self._structure == "ragged_m",
-            gathered=self.side(1) if options.run else None,
-            run=options.run,
+            gathered=self.side(1) if options.blocking else None,
+            blocking=options.blocking,
         )
 
     def side(self, factor: int) -> Side:

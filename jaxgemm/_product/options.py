@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgemm._core.config import Config
-from jaxgemm._core.problem import Precision
+from jaxgemm._core.problem import Blocking, Precision
 from jaxgemm._planning.planner import Backend
 
 # Part of jit's cache key, so a jitted function notices a change.
@@ -25,7 +25,7 @@ class Options:
     interpret: bool
     may_round: bool = False  # See `Problem`, as for the rest.
     skips_dead_rows: bool = False
-    run: int | None = None  # With one, the second factor is gathered.
+    blocking: Blocking | None = None  # With one, the second factor is gathered.
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from jaxgemm._core.config import Config
 from jaxgemm._core.problem import Problem
 from jaxgemm._schedules.dense import Dense
+from jaxgemm._schedules.grouped import Grouped
 from jaxgemm._schedules.ragged import RaggedK, RaggedM
 from jaxgemm._schedules.tile import Schedule
 
@@ -15,3 +16,5 @@ def schedule_for(problem: Problem, config: Config) -> Schedule:
             return RaggedM(problem, config)
         case "ragged_k":
             return RaggedK(problem, config)
+        case "grouped":
+            return Grouped(problem, config)

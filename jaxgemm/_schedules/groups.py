@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 _MAX_PAIRS = 1 << 22
+_WINDOW = 32
 
 
 def group_bounds(sizes: jax.Array, rows: int, groups: int, offset: jax.Array | int = 0) -> jax.Array:
@@ -49,9 +50,13 @@ def take(x: jax.Array, index: jax.Array) -> jax.Array:
 
 def count_up_to(rising: jax.Array, values: jax.Array) -> jax.Array:
     """For each of `values`, how many of `rising` are no greater."""
-    if rising.size * values.size <= _MAX_PAIRS:
+    if rising.size * values.size <= _MAX_PAIRS or rising.size <= _WINDOW:
         return _sum_where(rising <= values[:, None], jnp.ones_like(rising))
-    return jnp.searchsorted(rising, values, side="right").astype(jnp.int32)
+    # A binary search would be a loop of many launches. This finds each value's window, and then counts in that.
+    windows = jnp.pad(rising, (0, -rising.size % _WINDOW), mode="edge").reshape(-1, _WINDOW)
+    found = count_up_to(windows[1:, 0], values)
+    inside = _sum_where(take(windows, found) <= values[:, None], jnp.ones(_WINDOW, jnp.int32))
+    return jnp.minimum(found * _WINDOW + inside, rising.size)
 
 
 def group_of_rows(bounds: jax.Array, rows: int) -> jax.Array:

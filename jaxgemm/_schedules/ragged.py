@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jaxgemm._core.integers import Int, cdiv, div, rem, select
 from jaxgemm._schedules.groups import count_up_to, largest_first, take
-from jaxgemm._schedules.tile import BLOCK_K, Schedule, Table, Tile
+from jaxgemm._schedules.tile import Schedule, Table, Tile
 
 # Places in a table, past the fields of its first tile.
 _COUNT = (0, len(Tile._fields))
@@ -44,9 +44,6 @@ class _Tabulated(Schedule):
 
     def count(self, table: Table) -> Int:
         return table[_COUNT]
-
-    def tile(self, table: Table, index: Int) -> Tile:
-        return Tile(*(table[index, i] for i in range(len(Tile._fields))))
 
 
 class RaggedM(_Tabulated):
@@ -125,11 +122,6 @@ class RaggedK(_Tabulated):
 
     The largest groups come first, so that the workers finish together.
     """
-
-    @property
-    def masks_k(self) -> bool:
-        p = self.problem  # Unless lhs is transposed, the groups have been padded to whole steps.
-        return p.trans_lhs and (p.run or 1) % BLOCK_K != 0
 
     def _tiles(self, bounds: jax.Array, index: jax.Array) -> tuple[Tile, Int]:
         starts, sizes = bounds[:, :-1].ravel(), jnp.diff(bounds).ravel()

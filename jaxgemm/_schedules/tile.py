@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgemm._core.config import Config
-from jaxgemm._core.integers import Int, cdiv, div, maximum, rem
+from jaxgemm._core.integers import Int, cdiv, div, maximum, minimum, rem
 from jaxgemm._core.problem import Problem
 
 BLOCK_K = 64
@@ -22,7 +22,8 @@ class Tile(NamedTuple):
 
     Operands and output are seen as stacks of matrices, and `lhs`, `rhs` and `out` index those
     stacks. The first block covers `rows` rows from `row`, `block_n` columns from `col`, and
-    `k_size` elements of K from `k_start`. A tile with no K is written as zeros.
+    `k_size` elements of K from `k_start`. A tile with no K is written as zeros. In a grouped problem,
+    the stacks are those of one `member`.
     """
 
     lhs: Int
@@ -33,6 +34,7 @@ class Tile(NamedTuple):
     col: Int
     k_start: Int
     k_size: Int
+    member: Int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,13 +44,9 @@ class Schedule(abc.ABC):
     problem: Problem
     config: Config
 
-    # Whether a tile may end before `block_m` rows, or before a whole K step, at a place that is
-    # not the end of the array. The kernel must then keep out what lies beyond.
+    # Whether a tile may end before `block_m` rows, at a place that is not the end of the array.
+    # The kernel must then keep out what lies beyond.
     masks_rows: ClassVar[bool] = False
-
-    @property
-    def masks_k(self) -> bool:
-        return False
 
     @property
     def row_tiles(self) -> int:
@@ -71,8 +69,8 @@ class Schedule(abc.ABC):
     @abc.abstractmethod
     def count(self, table: Table) -> Int: ...
 
-    @abc.abstractmethod
-    def tile(self, table: Table, index: Int) -> Tile: ...
+    def tile(self, table: Table, index: Int) -> Tile:
+        return Tile(*(table[index, i] for i in range(len(Tile._fields))))
 
     @property
     def _rows_per_matrix(self) -> int:
@@ -88,7 +86,7 @@ class Schedule(abc.ABC):
         width = maximum(cdiv(row_tiles, maximum(bands, 1)), 1)  # Even, since a thin band has little reuse.
         band, inside = div(index, width * cols), rem(index, width * cols)
         is_even = isinstance(row_tiles, int) and row_tiles % width == 0
-        height = width if is_even else maximum(jnp.minimum(row_tiles - band * width, width), 1)
+        height = width if is_even else maximum(minimum(row_tiles - band * width, width), 1)
         col = div(inside, height)
         row = band * width + inside - col * height
         col += (band & 1) * (cols - 1 - 2 * col)

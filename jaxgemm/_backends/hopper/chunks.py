@@ -53,11 +53,18 @@ class Part:
         """Where the tile's values are in an operand's stack."""
         p = self.geometry.problem
         batch = div(self.tile.out, p.groups if p.structure == "ragged_k" else 1) if port.has_batch else 0
-        return batch * p.groups + self.group if port.has_groups and p.structure != "dense" else batch
+        return batch * p.groups + self.group if port.has_groups and p.is_ragged else batch
 
     def slot(self, chunk: Chunk) -> Int:
         """Which of a stream's slots a chunk passes through."""
         return self.consumer * self.geometry.store_slots + rem(chunk.number, self.geometry.store_slots)
+
+    def window(self, array: Ref, half: int, matrix: Int, chunk: Chunk, down: Int, right: int, shape: Any) -> Ref:
+        """A piece of a chunk in `[stack, m, n]`, `[stack, m, 2, n]` or `[n, stack, m]`, along the array's axes."""
+        if self.geometry.turns_output:
+            return array.at[pl.ds(chunk.col + down, shape[0]), matrix, pl.ds(chunk.row + right, shape[1])]
+        rows, cols = pl.ds(chunk.row + down, shape[0]), pl.ds(chunk.col + right, shape[1])
+        return array.at[matrix, rows, *[half] * (array.ndim - 3), cols]
 
     def extent(self, chunk: Chunk) -> tuple[Int, Int]:
         """The rows and columns from a chunk's corner to the end of its tile or matrix."""
@@ -69,8 +76,3 @@ def traced(tile: Tile) -> Tile:
     """Makes even a corner at zero a traced value: Pallas refuses a constant slice that reaches past a small array."""
     zero = 0 * lax.axis_index("worker")
     return tile._replace(row=tile.row + zero, col=tile.col + zero)
-
-
-def window(array: Ref, half: int, matrix: Int, row: Int, rows: int, col: Int, cols: int) -> Any:
-    """Part of `[stack, m, n]`, or of one half of `[stack, m, 2, n]`."""
-    return array.at[matrix, pl.ds(row, rows), *[half] * (array.ndim - 3), pl.ds(col, cols)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,15 +15,19 @@ from jaxgemm._backends.hopper.arithmetic import Arithmetic
 from jaxgemm._backends.hopper.chunks import Chunk, Part
 from jaxgemm._backends.hopper.geometry import SLAB, Geometry
 from jaxgemm._backends.hopper.inputs import Scalar, input_for
-from jaxgemm._backends.hopper.mosaic import Ref, when
+from jaxgemm._backends.hopper.mosaic import Ref, choose, when
 from jaxgemm._backends.hopper.output import Output
 from jaxgemm._backends.hopper.partials import Partials
 from jaxgemm._core.integers import Int
+from jaxgemm._core.sequences import grouped
 
 
 @dataclasses.dataclass(frozen=True)
 class Finisher:
-    """The epilogue's operands and results. A bare product has one result and no operands."""
+    """The epilogue's operands and results. A bare product has one result and no operands.
+
+    A grouped problem has those of one member after another, and all use the same shared memory.
+    """
 
     geometry: Geometry
     inputs: Sequence[Scalar]
@@ -33,32 +37,42 @@ class Finisher:
 
     @classmethod
     def create(cls, geometry: Geometry, **traits: bool) -> "Finisher":
-        inputs = [input_for(geometry, port, **traits) for port in geometry.epilogue.operands]
+        members = [Geometry(problem, geometry.config) for problem in geometry.problem.products]
+        inputs = [input_for(g, port, **traits) for g in members for port in g.epilogue.operands]
         results = [
-            Partials(geometry, port, **traits) if port.reduction else Output.create(geometry, port, **traits)
-            for port in geometry.epilogue.results
+            Partials(g, port, **traits) if port.reduction else Output.create(g, port, **traits)
+            for g in members
+            for port in g.epilogue.results
         ]
         return cls(geometry, inputs, results, **traits)
 
     def scratch_types(self) -> Any:
-        return [x.scratch_types() for x in self.inputs], [x.scratch_types() for x in self.results]
+        first = self._members[0]
+        return [x.scratch_types() for x in first.inputs], [x.scratch_types() for x in first.results]
 
     def bind(self, operands: Sequence[Ref], results: Sequence[Ref], scratch: Any) -> "Finisher":
+        scratch = [[*own] * len(self._members) for own in scratch]
         return dataclasses.replace(
             self,
             inputs=[x.bind(*own) for x, *own in zip(self.inputs, operands, scratch[0], strict=True)],
             results=[x.bind(*own) for x, *own in zip(self.results, results, scratch[1], strict=True)],
         )
 
+    @property
+    def overwrites(self) -> dict[int, int]:
+        """For each result that is meant to take an operand's memory, which one."""
+        first, asked = self._members[0], enumerate(result.port.overwrites for result in self.results)
+        return {i: i // len(first.results) * len(first.inputs) + own for i, own in asked if own is not None}
+
     def start(self, part: Part) -> list[Any]:
         """Comes before the K loop. Returns what `finish` needs."""
-        return [x.start(part) for x in self.inputs]
+        return self._on_member(part, lambda own, part: [x.start(part) for x in own.inputs]) if self.inputs else []
 
     def finish(self, part: Part, acc: Any, held: Sequence[Any]) -> None:
         """Returns without waiting for the last copies. `acc` is None if there is no product."""
         g = self.geometry
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        for x, own in zip(self.inputs, held, strict=True):
+        for x, own in zip(self._members[0].inputs, held, strict=True):
             x.stage(part, own)
         when(any(map(g.is_staged, g.epilogue.operands)))(plgpu.commit_smem)
 
@@ -78,8 +92,8 @@ class Finisher:
             lax.fori_loop(0, g.chunks // g.unrolled_chunks, take_turn, sums)
 
     def _chunk(self, part: Part, chunk: Chunk, sums: Sequence[jax.Array], held: Sequence[Any]) -> None:
-        g = self.geometry
-        operands = [value for x, own in zip(self.inputs, held, strict=True) for value in x.read(part, chunk, own)]
+        g, first = self.geometry, self._members[0]
+        operands = [value for x, own in zip(first.inputs, held, strict=True) for value in x.read(part, chunk, own)]
         # With one slot, the next chunk must load while this one is computed. That takes more registers.
         refills_early = g.store_slots == 1 and any(port.is_matrix for port in g.epilogue.operands)
         if refills_early:
@@ -87,32 +101,47 @@ class Finisher:
             self._refill(part, chunk)
 
         values = iter(Arithmetic(g.epilogue, g.chunk_shape, self.interpreted).run([*sums, *operands]))
-        stored = []
-        for result in self.results:
+        stored = {}
+        for i, result in enumerate(first.results):
             own = [next(values) for _ in range(1 + result.port.packed)]
             if isinstance(result, Partials):
-                result.write(part, chunk, *own)
+                self._on_member(part, functools.partial(_write, i, chunk, *own))
                 continue
             if self.masks_rows and g.problem.epilogue and not g.problem.skips_dead_rows:
                 # Rows in no group stay zero, whatever is made of zero.
                 own = [jnp.where(part.tile.k_size > 0, x, jnp.zeros((), x.dtype)) for x in own]
-            stored.append((result, result.rounded(own)))
+            stored[i] = result, result.rounded(own)
 
         slot = part.slot(chunk)
         if not isinstance(chunk.number, int) or chunk.number >= g.store_slots:
             plgpu.wait_smem_to_gmem(g.store_slots - 1, wait_read_only=True)
-        for output, own in stored:
+        for output, own in stored.values():
             output.stage(slot, own)
         plgpu.commit_smem()
-        for output, _ in stored:
-            output.drain(slot, part, chunk)
+        self._on_member(part, lambda own, part: [own.results[i].drain(slot, part, chunk) for i in stored])
         plgpu.commit_smem_to_gmem_group()
         if not refills_early:
             self._refill(part, chunk)
 
     def _refill(self, part: Part, chunk: Chunk) -> None:
-        for x in self.inputs:
-            x.refill(part, chunk)
+        if any(port.is_matrix for port in self.geometry.epilogue.operands):
+            self._on_member(part, lambda own, part: [x.refill(part, chunk) for x in own.inputs])
+
+    @functools.cached_property
+    def _members(self) -> list["Finisher"]:
+        count = len(self.geometry.problem.products)
+        inputs, results = (grouped(own, [len(own) // count] * count) for own in (self.inputs, self.results))
+        return [
+            Finisher(r[0].geometry, i, r, self.masks_rows, self.interpreted)
+            for i, r in zip(inputs, results, strict=True)
+        ]
+
+    def _on_member(self, part: Part, use: Callable[[Any, Part], Any]) -> Any:
+        """Calls `use` with the finisher of the tile's member, and the part as that sees it."""
+        parts = [dataclasses.replace(part, geometry=own.geometry) for own in self._members]
+        return choose(
+            part.tile.member, [functools.partial(use, *own) for own in zip(self._members, parts, strict=True)]
+        )
 
     def _sums(self, acc: jax.Array, chunk: Chunk) -> Sequence[jax.Array]:
         """A chunk of the accumulator, or one of the gate and one of the up projection."""
@@ -126,3 +155,7 @@ class Finisher:
         else:  # The two take turns, 64 columns at a time.
             corners = [(2 * a + half, b) if g.config.swap else (a, 2 * b - b % SLAB + half) for half in (0, SLAB)]
         return [acc[a : a + SLAB, b : b + width] for a, b in corners]
+
+
+def _write(index: int, chunk: Chunk, x: jax.Array, finisher: Any, part: Part) -> None:
+    finisher.results[index].write(part, chunk, x)

@@ -13,7 +13,7 @@ from jaxgemm._backends.hopper.instructions import wide_dtype
 from jaxgemm._core.config import Config
 from jaxgemm._core.epilogue import Epilogue, Port, Program
 from jaxgemm._core.integers import cdiv
-from jaxgemm._core.problem import Problem
+from jaxgemm._core.problem import Problem, Structure
 
 SLAB = 64  # Rows of one wgmma instruction.
 PANEL_BYTES = 128  # Width of the swizzle, and so of every TMA copy.
@@ -57,11 +57,24 @@ def block_k(problem: Problem) -> int:
     return PANEL_BYTES // operand_dtype(problem).itemsize
 
 
+def run_step(problem: Problem) -> int:
+    """The gathered rows that one TMA copy takes."""
+    return block_k(problem) if problem.structure == "ragged_k" else SLAB
+
+
 def in_runs(problem: Problem) -> bool:
     """Whether gathered rows come in runs that are long enough for TMA. Otherwise threads copy them."""
-    return (
-        problem.run is not None and problem.run % (block_k(problem) if problem.structure == "ragged_k" else SLAB) == 0
-    )
+    return problem.run is not None and problem.run % run_step(problem) == 0
+
+
+def masks_k(problem: Problem) -> bool:
+    """Whether a tile may end inside a step, and not at the end of the array. In tf32, groups are padded instead."""
+    return problem.structure == "ragged_k" and not (is_tf32(problem) or in_runs(problem))
+
+
+def has_groups_inside(problem: Problem, structure: Structure) -> bool:
+    """Whether the stack of matrices that has the groups in `structure` is laid out [major, stack, minor]."""
+    return problem.structure == structure and problem.blocking is not None and problem.blocking.turned_groups
 
 
 def picks_rows(problem: Problem) -> bool:
@@ -106,7 +119,7 @@ class Geometry:
     @property
     def consumer_registers(self) -> int:
         """Per thread, of 504 for the three warpgroups. The more a producer must work out, the more it needs."""
-        if self.problem.structure == "dense" and self.problem.epilogue:
+        if not self.problem.is_ragged and self.problem.epilogue:
             return 240
         return 224 if self.problem.structure == "ragged_k" or self.problem.gathered else 232
 
@@ -180,12 +193,24 @@ class Geometry:
         return SLAB, self.chunk_width
 
     @property
+    def turns_output(self) -> bool:
+        """Whether the output, and each operand like it, is laid out [n, stack, m]."""
+        return has_groups_inside(self.problem, "ragged_k")
+
+    @property
+    def transposes_chunks(self) -> bool:
+        """Whether the accumulator's rows run along the output's minor axis."""
+        return self.config.swap != self.turns_output
+
+    @property
     def chunks(self) -> int:
         return math.prod(self.part_shape) // (SLAB * self.chunk_width)
 
     @property
     def unrolled_chunks(self) -> int:
         """Chunks per turn of the epilogue's loop. Long code misses the instruction cache, and compiles slowly."""
+        if self.problem.members:  # Each chunk has code for every member.
+            return 1
         each = (instructions.count(self.epilogue) + len(self.stream_dtypes)) * self.chunk_width / 2
         # Looping takes moves between registers, which show after a short K, or with no partner to hide them.
         is_exposed = self.problem.k <= 1024 or (self.problem.structure == "ragged_m" and not self.config.pingpong)
@@ -235,7 +260,7 @@ class Geometry:
         staged = sum(map(self.is_staged, self.epilogue.operands)) * self.staged_length
         vectors = 4 * (staged + self.crossings * EXCHANGE_LENGTH)
         barriers = 8 * max(self._loads - 2, 0) * _MAX_LOAD_SLOTS
-        queue = 0 if self.problem.structure == "dense" else 1024
+        queue = 1024 * self.problem.is_ragged
         return _SHARED_BYTES - CONSUMERS * (vectors + barriers) - queue
 
 

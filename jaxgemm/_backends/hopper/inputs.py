@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import arithmetic, mosaic
-from jaxgemm._backends.hopper.chunks import Chunk, Part, window
+from jaxgemm._backends.hopper.chunks import Chunk, Part
 from jaxgemm._backends.hopper.geometry import CONSUMERS, SLAB, Geometry
 from jaxgemm._backends.hopper.instructions import wide_dtype
 from jaxgemm._backends.hopper.mosaic import Ref, when
@@ -120,7 +120,7 @@ class Matrix(Scalar):
         slot = part.slot(chunk)
         plgpu.barrier_wait(self.scratch[1].at[slot])
         refs = [slots.matrix(slot) for slots in self._slots]
-        values = [mosaic.load_transposed(ref) if self.geometry.config.swap else ref[...] for ref in refs]
+        values = [mosaic.load_transposed(ref) if self.geometry.transposes_chunks else ref[...] for ref in refs]
         return arithmetic.unpack(values[0], self.port.dtype) if self.geometry.is_in_words(self.port) else values
 
     def refill(self, part: Part, chunk: Chunk) -> None:
@@ -139,5 +139,5 @@ class Matrix(Scalar):
         def _() -> None:
             for half, s in enumerate(self._slots):
                 for i in range(s.count):
-                    source = window(self.array, half, matrix, chunk.row, s.rows, chunk.col + i * s.width, s.width)
+                    source = part.window(self.array, half, matrix, chunk, 0, i * s.width, (s.rows, s.width))
                     plgpu.copy_gmem_to_smem(source, s.panel(slot, i), self.scratch[1].at[slot])

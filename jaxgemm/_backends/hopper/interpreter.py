@@ -27,10 +27,14 @@ def run(problem: Problem, config: Config, *operands: Any) -> list[jax.Array]:
     if jax.__version_info__ < (0, 11):
         raise RuntimeError(f"interpreting the Hopper kernels needs JAX 0.11 or later, got {jax.__version__}")
     kernel = _interpreted(problem, config)
-    out = [jax.ShapeDtypeStruct(problem.out_shape, problem.out_dtype)]
-    if problem.epilogue:
-        out = [jax.ShapeDtypeStruct(problem.result_shape(port), port.dtype) for port in problem.epilogue.results]
+    out = [like for own in problem.products for like in _result_types(own)]
     return jax.pure_callback(lambda *xs: _THREAD.submit(_call, kernel, xs).result(), out, *operands)
+
+
+def _result_types(problem: Problem) -> list[jax.ShapeDtypeStruct]:
+    if problem.epilogue:
+        return [jax.ShapeDtypeStruct(problem.result_shape(port), port.dtype) for port in problem.epilogue.results]
+    return [jax.ShapeDtypeStruct(problem.out_shape, problem.out_dtype)]
 
 
 @functools.lru_cache(maxsize=64)

@@ -20,12 +20,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._backends.hopper import threads
 from jaxgemm._backends.hopper.chunks import Part, traced
 from jaxgemm._backends.hopper.epilogue import Finisher
-from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, block_k, picks_rows
-from jaxgemm._backends.hopper.mosaic import Ref, either, when
+from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, block_k, masks_k, picks_rows
+from jaxgemm._backends.hopper.mosaic import Ref, choose, either, when
 from jaxgemm._backends.hopper.operand import Operand
 from jaxgemm._backends.hopper.queue import RoundRobin
 from jaxgemm._core.integers import Int, cdiv, div, rem
 from jaxgemm._schedules.tile import BLOCK_K, Schedule, Table, Tile
+
+_Loader = Callable[[Int, Ref], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,26 +74,31 @@ class Block:
         pl.loop(0, jnp.minimum(steps, stages))(lambda slot: plgpu.barrier_wait(self.empty.at[slot]))
 
     def _gathered_rows(self, first: Int) -> Any:
-        return next((x.rows(first) for x in (self.lhs, self.rhs) if x.is_gathered or x.runs), None)
+        return [x.rows(first) if x.is_gathered or x.runs else None for x in (self.lhs, self.rhs)]
 
-    def _loaders(self, tile: Tile, i: Int, rows: Any) -> list[Callable[[Int, Ref], None]]:
+    def _loaders(self, tile: Tile, i: Int, rows: Any) -> list[_Loader]:
         """For each operand, what starts loading step `i` into a slot, to land on a barrier."""
         g = self.geometry
         k, left = tile.k_start + i * block_k(g.problem), tile.k_size - i * BLOCK_K
 
-        def loader(x: Operand, matrix: Int, corner: Int, heights: Sequence[int]) -> Callable[[Int, Ref], None]:
+        def loader(x: Operand, matrix: Int, corner: Int, heights: Sequence[int], rows: Any) -> _Loader:
             if x.runs:
-                return lambda slot, barrier: x.load_runs(slot, barrier, matrix, corner, k, rows)
+                return lambda slot, barrier: x.load_runs(slot, barrier, corner, k, rows)
             if x.is_gathered:
                 return x.row_loader(matrix, rows, *((tile.rows, k) if x.k_minor else (left, corner)))
+            if g.problem.members:
+                each = [functools.partial(x.of_array(i).load, extent=heights[0]) for i in range(len(x.arrays))]
+                return lambda slot, barrier: choose(
+                    tile.member, [functools.partial(load, slot, barrier, matrix, corner, k) for load in each]
+                )
             return lambda slot, barrier: either(
                 self._is_partial(tile, i),
                 lambda: x.row_loader(matrix, x.rows(k), left, corner)(slot, barrier),
                 lambda: _by_height(tile, heights, functools.partial(x.load, slot, barrier, matrix, corner, k)),
             )
 
-        rhs = loader(self.rhs, tile.rhs, tile.col, [g.config.block_n])
-        return [loader(self.lhs, tile.lhs, tile.row, g.load_heights), rhs]
+        rhs = loader(self.rhs, tile.rhs, tile.col, [g.config.block_n], rows[1])
+        return [loader(self.lhs, tile.lhs, tile.row, g.load_heights, rows[0]), rhs]
 
     def consume(self, consumer: Int) -> None:
         plgpu.set_max_registers(self.geometry.consumer_registers, action="increase")
@@ -168,7 +175,7 @@ class Block:
 
     def _is_partial(self, tile: Tile, i: Int) -> Any:
         """Whether step `i` ends short, and not at the end of the array, so that TMA cannot load it."""
-        return (i + 1) * BLOCK_K > tile.k_size if self.schedule.masks_k else False
+        return (i + 1) * BLOCK_K > tile.k_size if masks_k(self.geometry.problem) else False
 
     def _for_each_tile(
         self, visit: Callable[[Int, Tile, Int], None], next_index: Callable[[Int], Int]
@@ -189,8 +196,5 @@ class Block:
 
 
 def _by_height(tile: Tile, heights: Sequence[int], use: Callable[[int], None]) -> None:
-    """Calls `use` with the first of `heights` that covers the tile, since instructions need constants."""
-    if len(heights) == 1:
-        use(heights[0])
-    else:
-        lax.switch(div(tile.rows - 1, heights[0]), [functools.partial(use, height) for height in heights])
+    """Calls `use` with the first of `heights` that covers the tile."""
+    choose(div(tile.rows - 1, heights[0]), [functools.partial(use, height) for height in heights])

@@ -12,12 +12,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._backends.hopper import mosaic
 from jaxgemm._backends.hopper.chunks import Part, traced
 from jaxgemm._backends.hopper.epilogue import Finisher
-from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, in_runs, operand_dtype
+from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, has_groups_inside, in_runs, operand_dtype
 from jaxgemm._backends.hopper.kernel import Block
 from jaxgemm._backends.hopper.mosaic import when
 from jaxgemm._backends.hopper.operand import Operand
 from jaxgemm._backends.hopper.partials import Partials
-from jaxgemm._backends.hopper.queue import FirstCome, RoundRobin
+from jaxgemm._backends.hopper.queue import BackAndForth, FirstCome, RoundRobin
 from jaxgemm._core.problem import Side
 from jaxgemm._core.sequences import replaced
 from jaxgemm._schedules.ragged import COUNTER
@@ -35,7 +35,10 @@ def launch(
     cores: int,
     interpret: Any,
 ) -> list[jax.Array]:
-    """Runs `schedule` on what `copies.factors` returned. Takes and returns an array for each of `kernel_ports`."""
+    """Runs `schedule` on what `copies.factors` returned. Takes and returns an array for each of `kernel_ports`.
+
+    A grouped problem has each of these for one member after another. `tokens` has a row for each factor that is gathered.
+    """
     problem, config = schedule.problem, schedule.config
     geometry, interpreted, clustered = Geometry(problem, config), interpret is not None, config.cluster_size > 1
     workers = min(cores // config.cluster_size, schedule.max_count)
@@ -50,22 +53,25 @@ def launch(
             interpreted=interpreted,
             multicast_axis="cluster" if shared_by > 1 else None,
             is_gathered=problem.gathered == side and not in_runs(problem),
-            runs=along if problem.gathered == side and in_runs(problem) else None,
+            runs=along if in_runs(problem) and (problem.gathered == side or along == "k") else None,
+            stack_inside=side == "rhs" and has_groups_inside(problem, "ragged_m"),
             second_term=problem.k // 2 if problem.terms == 2 else None,
         )
 
-    queue = RoundRobin(workers) if table is None else FirstCome(workers, clustered, interpreted)
+    in_order = BackAndForth if problem.members else RoundRobin
+    queue = FirstCome(workers, clustered, interpreted) if problem.is_ragged else in_order(workers)
     lhs_ring = operand("lhs", config.block_m, not problem.trans_lhs, config.cluster_n)
     rhs_ring = operand("rhs", config.block_n, problem.trans_rhs, config.cluster_m)
     if len(rhs) > len(lhs):
         rhs_ring = dataclasses.replace(rhs_ring, turns=2, offset=problem.out_n * bool(geometry.epilogue.packing))
-    counts = table is not None and not interpreted  # Blocks draw their tiles from a counter in the table.
+    counts = problem.is_ragged and not interpreted  # Blocks draw their tiles from a counter in the table.
 
     def body(finisher: Finisher, read: Any, written: Any, scratch: Any) -> None:
         (lhs, rhs, tokens, table), (lhs_scratch, rhs_scratch, queue_scratch, barriers) = read, scratch
         table = written if counts else table
-        own_queue = queue.bind(None if table is None else table.at[COUNTER], queue_scratch)
-        rings = lhs_ring.bind(lhs, tokens, lhs_scratch), rhs_ring.bind(rhs, tokens, rhs_scratch)
+        own_queue = queue.bind(table.at[COUNTER] if problem.is_ragged else None, queue_scratch)
+        lhs_tokens, rhs_tokens = (None, None) if tokens is None else (tokens.at[0], tokens.at[tokens.shape[0] - 1])
+        rings = lhs_ring.bind(lhs, lhs_tokens, lhs_scratch), rhs_ring.bind(rhs, rhs_tokens, rhs_scratch)
         block = Block(schedule, geometry, table, own_queue, *rings, finisher, *barriers)
         warpgroup = lax.axis_index("warpgroup")
         when(warpgroup == CONSUMERS)(block.produce)
@@ -159,5 +165,5 @@ def _taken_operands(finisher: Finisher, operands: Sequence[jax.Array]) -> dict[i
     """For each result that is written over an operand, which one. A padded copy does not fit."""
     if finisher.interpreted and finisher.masks_rows:  # A tile reads rows past its own, which looks like a race.
         return {}
-    asked = ((i, result, result.port.overwrites) for i, result in enumerate(finisher.results))
-    return {i: own for i, result, own in asked if own is not None and operands[own].shape == result.out_type.shape}
+    asked = ((i, finisher.results[i], own) for i, own in finisher.overwrites.items())
+    return {i: own for i, result, own in asked if operands[own].shape == result.out_type.shape}

@@ -30,6 +30,8 @@ from jaxgemm._schedules.tile import BLOCK_K
 
 MAX_EXTENT = 2**31 - 2**20  # Coordinates are int32, and the last tile may reach past the array.
 _MAX_ACCUMULATOR = 192 * 128  # f32 values in one warpgroup's registers.
+_MAX_ARRAYS = 200  # Each may need a TMA descriptor of 128 bytes, and a kernel has 32 KiB of parameters.
+_MAX_MEMBER = 1 << 27  # Elements of its output. Each tile has a row in a constant table.
 _RESCALED = "a float32 cotangent is rescaled"
 
 
@@ -66,6 +68,17 @@ def can_gather(problem: Problem) -> bool:
     if is_tf32(problem):  # A row's bytes must fit 32 bits.
         return in_runs(problem) or (problem.structure == "ragged_m" and problem.k < 2**29)
     return not needs_rescaling(problem)
+
+
+def can_join(problem: Problem) -> bool:
+    """Whether it may be a member of a grouped problem."""
+    return problem.batch * max(problem.m, SLAB) * max(problem.n, SLAB) <= _MAX_MEMBER
+
+
+def max_members(problem: Problem) -> int:
+    """How many products like this one a launch can take."""
+    ports = len(problem.epilogue.operands + problem.epilogue.results) if problem.epilogue else 1
+    return max(_MAX_ARRAYS // (2 + ports), 1)
 
 
 def can_sort(choices: int, experts: int, weights: Sequence[np.dtype]) -> bool:
@@ -115,6 +128,8 @@ def why_not_config(problem: Problem, config: Config) -> str | None:
         return "row_step needs swap=True and a ragged M"
     if c.row_step and (c.row_step % b_multiple or c.block_m % c.row_step):
         return f"row_step must be a multiple of {b_multiple} that divides block_m, got {c.row_step}"
+    if problem.members and c.split_k > 1:
+        return "the members of a grouped problem do not split K"
     if c.split_k > 256 or c.raster_width > 256:
         return f"split_k and raster_width must be at most 256, got {c.split_k} and {c.raster_width}"
     return None

@@ -58,6 +58,11 @@ def either(condition: jax.Array | bool, body: Callable[[], None], otherwise: Cal
         (body if condition else otherwise)()
 
 
+def choose(index: Int, branches: Sequence[Callable[[], Any]]) -> Any:
+    """Calls one of `branches`. Instructions need constants, and TMA must know its array while compiling."""
+    return lax.switch(index, branches) if len(branches) > 1 else branches[0]()
+
+
 def load(ref: Ref, layout: Any, *, optimized: bool = True) -> jax.Array:
     whole: Any = [()] if jax.__version_info__ < (0, 11) else []  # Required at first, and gone in 0.12.
     return plgpu.load(ref, *whole, layout=layout, optimized=optimized)

@@ -33,10 +33,11 @@ class Operand:
     is_gathered: bool  # Row by row.
     runs: Literal["k", "extent"] | None  # Or else along which axis it is gathered, by whole steps or slabs.
     second_term: int | None  # Where along K the second array takes over, in a sum of two products.
+    stack_inside: bool = False  # The array is [K, stack, extent].
     turns: int = 1
     offset: int = 0
     arrays: Sequence[Ref] = ()
-    tokens: Ref = None  # If it is gathered, where each row is in the array.
+    tokens: Ref = None  # If it is gathered, where each row or run is in the array.
 
     @classmethod
     def create(
@@ -47,6 +48,10 @@ class Operand:
 
     def bind(self, arrays: Sequence[Ref], tokens: Ref, scratch: Any) -> "Operand":
         return dataclasses.replace(self, arrays=arrays, tokens=tokens, stages=self.stages.bind(scratch))
+
+    def of_array(self, index: int) -> "Operand":
+        """For one member of a grouped problem, or one term of a sum."""
+        return dataclasses.replace(self, arrays=[self.arrays[index]], second_term=None)
 
     @property
     def copies(self) -> int:
@@ -65,7 +70,7 @@ class Operand:
         Only one array with K as its minor axis may be loaded short of its whole extent.
         """
         if self.second_term is not None:
-            first, second = (dataclasses.replace(self, arrays=[x], second_term=None).load for x in self.arrays)
+            first, second = self.of_array(0).load, self.of_array(1).load
             later = k_start - self.second_term
             either(
                 later < 0,
@@ -73,33 +78,28 @@ class Operand:
                 lambda: second(slot, barrier, matrix, start, later, extent),
             )
             return
-        stages, size = self.stages, extent // self.copies
+        size = extent // self.copies
         for i in range(self.copies):
-            along = pl.ds(div(start, self.turns) + i // self.turns * size + i % self.turns * self.offset, size)
-            if self.k_minor:
-                where, target = (along, pl.ds(k_start, stages.width)), stages.panel(slot, 0, pl.ds(i * size, size))
-            else:
-                where, target = (pl.ds(k_start, BLOCK_K), along), stages.panel(slot, i)
-            source = self.arrays[i % self.turns].at[matrix, *where]
-            plgpu.copy_gmem_to_smem(source, target, barrier, collective_axes=self.multicast_axis)
+            first = div(start, self.turns) + i // self.turns * size + i % self.turns * self.offset
+            self._copy(slot, barrier, i, matrix, pl.ds(first, size), k_start)
 
-    def load_runs(self, slot: Int, barrier: Ref, matrix: Int, start: Int, k_start: Int, rows: Sequence[Int]) -> None:
-        """The same, with `rows` in place of one of the starts. One that is negative loads zeros."""
-        array, stages = self.arrays[0], self.stages
-        end = array.shape[2 if self.k_minor and self.runs == "k" else 1]
-        for i, row in enumerate(select(row < 0, end, row) for row in rows):
+    def load_runs(self, slot: Int, barrier: Ref, start: Int, k_start: Int, rows: Sequence[Int]) -> None:
+        """The same, with `rows` in place of one of the starts. They count through the stack, and -1 loads zeros."""
+        shape = self.arrays[0].shape
+        length = shape[2 if self.k_minor == (self.runs == "k") else 1]
+        for i, row in enumerate(rows):
+            matrix = div(jnp.maximum(row, 0), length) if shape[0] > 1 else 0
+            inside = select(row < 0, length, row - matrix * length)
             if self.runs == "k":
-                self.load(slot, barrier, matrix, start, row, stages.rows if self.k_minor else stages.cols)
+                self.load(slot, barrier, matrix, start, inside, self._extent)
             else:
-                source = array.at[matrix, pl.ds(row, SLAB), pl.ds(k_start, stages.width)]
-                target = stages.panel(slot, 0, pl.ds(i * SLAB, SLAB))
-                plgpu.copy_gmem_to_smem(source, target, barrier, collective_axes=self.multicast_axis)
+                self._copy(slot, barrier, i, matrix, pl.ds(inside, SLAB), k_start)
 
     def rows(self, first: Int) -> Any:
         """Where the rows of a block are in the array, or where each of its runs starts."""
         if self.runs:
-            offsets = [0] if self.runs == "k" else range(0, self.stages.rows, SLAB)
-            return [self.tokens[jnp.minimum(first + i, self.tokens.shape[0] - 1)] for i in offsets]
+            step, count = (self._depth, 1) if self.runs == "k" else (SLAB, self._extent // SLAB)
+            return [self.tokens[jnp.minimum(div(first, step) + i, self.tokens.shape[0] - 1)] for i in range(count)]
         rows, interpreted = first + self._pieces(0), self.stages.interpreted
         return mosaic.gather(self.tokens, rows, threads.PIECES, interpreted=interpreted) if self.is_gathered else rows
 
@@ -131,6 +131,25 @@ class Operand:
         part = pl.ds(start, size)
         ref = self.stages.matrix(slot, rows=part) if self.k_minor else self.stages.matrix(slot, cols=part)
         return ref if self.k_minor == k_last else ref.transpose((1, 0))
+
+    def _copy(self, slot: Int, barrier: Ref, number: int, matrix: Int, along: Any, k_start: Int) -> None:
+        """Starts one of a block's `copies`, which takes these elements `along` its extent."""
+        array, k = self.arrays[number % self.turns], pl.ds(k_start, self._depth)
+        if self.k_minor:
+            source = array.at[matrix, along, k]
+            target = self.stages.panel(slot, 0, pl.ds(number * along.size, along.size))
+        else:
+            source = array.at[k, matrix, along] if self.stack_inside else array.at[matrix, k, along]
+            target = self.stages.panel(slot, number)
+        plgpu.copy_gmem_to_smem(source, target, barrier, collective_axes=self.multicast_axis)
+
+    @property
+    def _extent(self) -> int:
+        return self.stages.rows if self.k_minor else self.stages.cols
+
+    @property
+    def _depth(self) -> int:
+        return self.stages.cols if self.k_minor else self.stages.rows
 
     def _pieces(self, axis: int) -> jax.Array:
         return plgpu.broadcasted_iota(jnp.int32, (self.stages.rows, 8), axis, layout=threads.PIECES)

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import arithmetic, mosaic
-from jaxgemm._backends.hopper.chunks import Chunk, Part, window
+from jaxgemm._backends.hopper.chunks import Chunk, Part
 from jaxgemm._backends.hopper.geometry import PANEL_BYTES, Geometry, is_addressable
 from jaxgemm._backends.hopper.mosaic import Ref, when
 from jaxgemm._backends.hopper.panels import Panels, chunk_slots
@@ -38,7 +38,8 @@ class Output:
     @property
     def out_type(self) -> jax.ShapeDtypeStruct:
         p, halves = self.geometry.problem, [2] * (len(self.streams) - 1)
-        shape = p.out_matrices * self.geometry.config.split_k, p.m, *halves, p.out_n
+        stack = p.out_matrices * self.geometry.config.split_k
+        shape = (p.out_n, stack, p.m) if self.geometry.turns_output else (stack, p.m, *halves, p.out_n)
         return jax.ShapeDtypeStruct(shape, self.streams[0].dtype)
 
     def scratch_types(self) -> Any:
@@ -53,7 +54,7 @@ class Output:
 
     def stage(self, slot: Int, values: Sequence[jax.Array]) -> None:
         for slots, x in zip(self.streams, values, strict=True):
-            if self.geometry.config.swap:
+            if self.geometry.transposes_chunks:
                 mosaic.store_transposed(slots.matrix(slot), x)
             else:
                 slots.matrix(slot)[...] = x
@@ -68,9 +69,7 @@ class Output:
         def copy(start: Int, size: int) -> None:
             for half, s in enumerate(self.streams):
                 for i in range(s.count):
-                    target = window(
-                        self.array, half, part.tile.out, chunk.row + start, size, chunk.col + i * s.width, s.width
-                    )
+                    target = part.window(self.array, half, part.tile.out, chunk, start, i * s.width, (size, s.width))
                     plgpu.copy_smem_to_gmem(s.panel(slot, i, pl.ds(start, size)), target, commit_group=False)
 
         if not self.masks_rows:  # TMA clips at the edges of the array.

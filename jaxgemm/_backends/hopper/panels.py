@@ -65,5 +65,5 @@ class Panels:
 
 def chunk_slots(geometry: Geometry, dtype: np.dtype, interpreted: bool) -> Panels:
     """Each consumer's slots for chunks of a matrix like the output."""
-    rows, cols = geometry.chunk_shape[:: -1 if geometry.config.swap else 1]
+    rows, cols = geometry.chunk_shape[:: -1 if geometry.transposes_chunks else 1]
     return Panels(CONSUMERS * geometry.store_slots, rows, cols, dtype, interpreted)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._backends.hopper import copies, rescale, tables
+from jaxgemm._backends.hopper import blocks, copies, rescale, tables
 from jaxgemm._backends.hopper.geometry import Geometry, kernel_ports, needs_rescaling
 from jaxgemm._backends.hopper.launch import launch, launch_alone
 from jaxgemm._core.config import Config
@@ -34,7 +34,8 @@ def run(
     """Computes the product, or each result of its epilogue, from arrays laid out as `Problem` describes.
 
     `factors` are each term's lhs and rhs, of which a gate that is not packed has two. An epilogue alone
-    has none. One is `Gathered` if the problem says so. `bounds` has one array if the problem is ragged.
+    has none. They are `Gathered` where the problem says so. `bounds` has one array if the problem is ragged.
+    A grouped problem has the factors, operands and results of one member after another.
     """
     if needs_rescaling(problem):
         half, wide, factors = np.dtype(jnp.float16), int(problem.rhs_dtype == jnp.float32), list(factors)
@@ -44,27 +45,43 @@ def run(
         return [jnp.ldexp(out, exponents).astype(problem.out_dtype)]
 
     with jax.enable_x64(False):
-        staged, tokens = problem, next((x.tokens for x in factors if isinstance(x, Gathered)), None)
-        if factors := list(map(source_of, factors)):
-            lhs, rhs = list[jax.Array](), list[jax.Array]()
-            for term in grouped(factors, [len(factors) // problem.terms] * problem.terms):
-                staged, own_lhs, own_rhs, bounds = copies.factors(problem, term[0], term[1:], bounds)
-                lhs, rhs = [*lhs, own_lhs], [*rhs, *own_rhs]
-        schedule, geometry = schedule_for(staged, config), Geometry(staged, config)
-        ports = problem.epilogue.operands if problem.epilogue else ()
-        operands = [x for port, whole in zip(ports, operands, strict=True) for x in _operand(geometry, port, whole)]
+        staged, lhs, rhs, tokens, bounds = _staged(problem, factors, bounds)
+        schedule, geometries = schedule_for(staged, config), [Geometry(own, config) for own in staged.products]
+        ports = [(g, port) for g in geometries if g.problem.epilogue for port in g.problem.epilogue.operands]
+        operands = [x for own, whole in zip(ports, operands, strict=True) for x in _operand(*own, whole)]
         table = (schedule.table if interpret else functools.partial(tables.table, schedule))(next(iter(bounds), None))
         if factors:
             outputs = iter(launch(schedule, lhs, rhs, tokens, operands, table, cores=cores, interpret=interpret))
         else:
             outputs = iter(launch_alone(schedule, operands, table, interpret=interpret))
-    if problem.epilogue:
-        return [
-            _result(geometry, port, [next(outputs) for _ in kernel_ports(problem, port)])
-            for port in problem.epilogue.results
-        ]
-    parts = next(outputs).reshape(*problem.out_shape[:-2], config.split_k, problem.m, problem.n)
-    return [(parts.sum(-3) if config.split_k > 1 else parts.squeeze(-3)).astype(problem.out_dtype)]
+    return [x for geometry in geometries for x in _results(geometry, outputs)]
+
+
+def _staged(
+    problem: Problem, factors: Sequence[Any], bounds: Sequence[jax.Array]
+) -> tuple[Problem, list[jax.Array], list[jax.Array], jax.Array | None, Sequence[jax.Array]]:
+    """The problem as the kernel sees it, with its lhs arrays, rhs arrays, tokens and bounds."""
+    tokens = next((x.tokens[None] for x in factors if isinstance(x, Gathered)), None)
+    if problem.blocking:
+        problem, factors, tokens = blocks.as_held(problem, *factors)
+    if not factors:
+        return problem, [], [], tokens, bounds
+    parts, staged, lhs, rhs = problem.products * problem.terms, [], [], []
+    for part, own in zip(
+        parts, grouped(list(map(source_of, factors)), [len(factors) // len(parts)] * len(parts)), strict=True
+    ):
+        part, own_lhs, own_rhs, bounds = copies.factors(part, own[0], own[1:], bounds)
+        staged, lhs, rhs = [*staged, part], [*lhs, own_lhs], [*rhs, *own_rhs]
+    return Problem.of_members(staged) if problem.members else staged[0], lhs, rhs, tokens, bounds
+
+
+def _results(geometry: Geometry, outputs: Iterator[jax.Array]) -> list[jax.Array]:
+    """Takes as many of the kernel's outputs as one product has."""
+    p, parts = geometry.problem, geometry.config.split_k
+    if p.epilogue:
+        return [_result(geometry, port, [next(outputs) for _ in kernel_ports(p, port)]) for port in p.epilogue.results]
+    sums = _upright(geometry, next(outputs)).reshape(*p.out_shape[:-2], parts, p.m, p.n)
+    return [(sums.sum(-3) if parts > 1 else sums.squeeze(-3)).astype(p.out_dtype)]
 
 
 def _operand(geometry: Geometry, port: Port, x: jax.Array) -> list[jax.Array]:
@@ -78,11 +95,15 @@ def _operand(geometry: Geometry, port: Port, x: jax.Array) -> list[jax.Array]:
         return [x.reshape(stack, m * n) for x in arrays]
     if geometry.is_in_words(own):
         arrays = [lax.bitcast_convert_type(x, jnp.uint32)]
-    return list(map(copies.with_aligned_rows, arrays))
+    return [copies.with_aligned_rows(x.transpose(2, 0, 1) if geometry.turns_output else x) for x in arrays]
+
+
+def _upright(geometry: Geometry, x: jax.Array) -> jax.Array:
+    return x.transpose(1, 2, 0) if geometry.turns_output else x
 
 
 def _result(geometry: Geometry, port: Port, arrays: Sequence[jax.Array]) -> jax.Array:
-    x = arrays[0]
+    x = _upright(geometry, arrays[0]) if port.is_matrix else arrays[0]
     if len(arrays) == 2:
         x = jnp.stack(arrays, -1 if geometry.epilogue.packing == "interleaved" else -2)
     elif geometry.is_in_words(port):

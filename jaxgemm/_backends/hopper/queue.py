@@ -42,6 +42,15 @@ class RoundRobin:
 
 
 @dataclasses.dataclass(frozen=True)
+class BackAndForth(RoundRobin):
+    """For tiles that come longest first: who had the shortest of one round takes the longest of the next."""
+
+    def next_for_producer(self, turn: Int) -> Int:
+        worker = lax.axis_index("worker")
+        return (turn + 2) * self.workers - 1 - worker - (turn & 1) * (self.workers - 1 - 2 * worker)
+
+
+@dataclasses.dataclass(frozen=True)
 class FirstCome(RoundRobin):
     """For uneven tiles: a worker that is about to be free draws a ticket from a global counter.
 
