@@ -5,7 +5,7 @@ import functools
 import re
 import textwrap
 
-from tuning import experts, fused, products, sparse, streaming
+from tuning import experts, fused, grouped, products, sparse, streaming
 from tuning.workload import Workload
 
 
@@ -21,6 +21,8 @@ NAME:TOKENSxHIDDENxINNERxEXPERTSxTOPK[+grad]: a whole mixture-of-experts layer. 
 {_listed(experts.WORKLOADS)}
 NAME:MxNxKxBLOCKxPERCENT[+grad]: a product with a block-sparse [M, K] matrix of that density. NAME is one of
 {_listed(sparse.WORKLOADS)}
+NAME:COUNTxMxNxK[+grad]: that many products, of up to 7 M, 5 N and 3 K. NAME is one of
+{_listed(grouped.WORKLOADS)}
 NAME:[BATCHx]MxN[:f32]: an operation of jaxgemm.blas. NAME is one of
 {_listed(streaming.WORKLOADS)}"""
 
@@ -55,6 +57,8 @@ class Case:
             form, fits = f"{kind}:MxNxKxBLOCKxPERCENT[+grad]", len(sizes) == 5 and not f32
             if fits and all(sizes) and (sizes[0] % sizes[3] or sizes[2] % sizes[3] or sizes[4] > 100):
                 raise ValueError(f"expected a BLOCK that divides M and K, and a PERCENT of at most 100, got {text!r}")
+        elif kind in grouped.WORKLOADS:
+            form, fits = f"{kind}:COUNTxMxNxK[+grad]", len(sizes) == 4 and not f32
         elif not kind:
             form, fits = "MxNxK[xGROUPS][+grad]", len(sizes) in (3, 4) and not f32
         else:
@@ -82,6 +86,8 @@ class Case:
             return experts.workload(self.kind, self.sizes, gradients=self.gradients)
         if self.kind in sparse.WORKLOADS:
             return sparse.workload(self.kind, self.sizes, gradients=self.gradients)
+        if self.kind in grouped.WORKLOADS:
+            return grouped.workload(self.kind, self.sizes)
         if self.kind:
             return fused.WORKLOADS[self.kind](*self.sizes, gradients=self.gradients)
         if len(self.sizes) == 4:
@@ -145,6 +151,11 @@ GPU_SUITES = {
     "moe-decode": [Case.parse(f"moe:{tokens}x2048x768x128x8", "Qwen3-30B") for tokens in (1, 8, 64, 256)],
     "sparse": _cases(*(f"sparse:8192x8192x8192x{block}x{share}" for block in (128, 64, 32) for share in (10, 25, 50))),
     "sparse-variants": _cases(*(f"{name}:8192x8192x8192x128x25" for name in list(sparse.WORKLOADS)[1:])),
+    "grouped": _cases(
+        *(f"{name}:32x64x128x256{grad}" for name in grouped.WORKLOADS for grad in ("", "+grad")),
+        "grouped:32x8x1024x1024",
+        "grouped:8x512x512x1024",
+    ),
     # Every shape here is 256 MiB, about five times an H100's L2 cache.
     "blas": _cases(
         *(f"{name}:16384x8192" for name in streaming.WORKLOADS),

@@ -16,7 +16,7 @@ from tuning.workload import Contender, Function
 
 NAMES = ("jaxgemm", "jaxgemm-hopper", "jaxgemm-xla", "jaxgemm-unfused", "jax", "torch", "tokamax", "bare")
 
-# It waits for its results: the output, then any gradients.
+# It waits for its results: the outputs, then any gradients.
 Call = Callable[[], Sequence[Any]]
 
 
@@ -80,14 +80,14 @@ def _bare_entrant(case: Case, compiler: Compiler) -> Entrant:
 def _torch_call(case: Case, contender: Contender, arguments: data.Arrays) -> Call:
     import torch
 
-    operands = [torch.from_dlpack(x) for x in arguments]
-    cotangent = operands.pop() if case.gradients else None
+    tensors, count = [torch.from_dlpack(x) for x in arguments], len(case.workload.operands)
+    operands, cotangents = tensors[:count], tensors[count:]
     varied = [x.requires_grad_() for x in operands if case.gradients and x.is_floating_point()]
 
     def call() -> Sequence[Any]:
-        out = contender.function(*operands)
-        gradients = torch.autograd.grad(out, varied, cotangent) if case.gradients else ()
+        out = jax.tree.leaves(contender.function(*operands))
+        gradients = torch.autograd.grad(out, varied, cotangents) if case.gradients else ()
         torch.cuda.synchronize()
-        return out.detach(), *gradients
+        return *(x.detach() for x in out), *gradients
 
     return call

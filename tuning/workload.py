@@ -43,7 +43,7 @@ class Contender:
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """A computation with one result. Costs are those of the forward pass.
+    """A computation with a result, or a list of them. Costs are those of the forward pass.
 
     Attributes:
       operands: The arguments of `plain` and of each contender. The random ones have gradients.
@@ -65,17 +65,22 @@ class Workload:
     probe: Function | None = None
 
     def arguments(self, gradients: bool) -> list[Operand]:
-        """The operands and, for gradients, a cotangent."""
-        return [*self.operands, Operand(result_of(self.plain, self.operands).shape)] if gradients else [*self.operands]
+        """The operands and, for gradients, a cotangent for each result."""
+        results = jax.tree.leaves(result_of(self.plain, self.operands)) if gradients else []
+        return [*self.operands, *(Operand(x.shape) for x in results)]
 
     def computation(self, function: Function, gradients: bool) -> Function:
-        """`function` as one of `arguments`, which returns its result and then any gradients."""
+        """`function` as one of `arguments`, which returns its results and then any gradients."""
+
+        def listed(*operands: jax.Array) -> tuple[jax.Array, ...]:
+            return tuple(jax.tree.leaves(function(*operands)))
 
         def differentiated(*arguments: jax.Array) -> tuple[jax.Array, ...]:
-            out, pull = jax.vjp(function, *arguments[:-1])
-            return out, *(d for d, x in zip(pull(arguments[-1]), self.operands, strict=True) if x.values is None)
+            out, pull = jax.vjp(listed, *arguments[: len(self.operands)])
+            found = zip(pull(arguments[len(self.operands) :]), self.operands, strict=True)
+            return *out, *(d for d, x in found if x.values is None)
 
-        return differentiated if gradients else lambda *operands: (function(*operands),)
+        return differentiated if gradients else listed
 
 
 def result_of(function: Function, operands: Sequence[Operand]) -> Any:
@@ -94,6 +99,6 @@ def saved_bytes(function: Function, operands: Sequence[Operand]) -> int:
 
 
 def traffic(function: Function, operands: Sequence[Operand]) -> int:
-    """The bytes of reading each operand once and writing the result once."""
-    out = result_of(function, operands)
-    return sum(x.nbytes for x in operands) + out.size * out.dtype.itemsize
+    """The bytes of reading each operand once and writing each result once."""
+    results = jax.tree.leaves(result_of(function, operands))
+    return sum(x.nbytes for x in operands) + sum(x.size * x.dtype.itemsize for x in results)

@@ -1,4 +1,4 @@
-"""Two things that code which juggles flat lists of arrays keeps needing."""
+"""What code which juggles flat lists of arrays keeps needing."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -16,3 +16,7 @@ def grouped(items: Sequence[T], counts: Sequence[int]) -> list[list[T]]:
     assert len(items) == sum(counts)
     rest = iter(items)
     return [list(itertools.islice(rest, count)) for count in counts]
+
+
+def evenly(items: Sequence[T], parts: int) -> list[list[T]]:
+    return grouped(items, [len(items) // parts] * parts)

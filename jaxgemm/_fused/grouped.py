@@ -20,6 +20,7 @@ from jaxgemm._fused.stage import Stage
 from jaxgemm._product import composite
 from jaxgemm._product import lowering as product_lowering
 from jaxgemm._product.lowering import Target
+from jaxgemm._product.primitive import gradients
 
 T = TypeVar("T")
 
@@ -62,6 +63,19 @@ def _linearize(stages: Sequence[Stage], arrays: Sequence[Any], wanted: Sequence[
     return [x for own in results for x in own], Partial(functools.partial(together, backward), pulls)
 
 
+def _transpose(cotangents: Sequence[Any], *arrays: Any, stages: Sequence[Stage]) -> list[Any]:
+    """Only `jax.linear_transpose` comes here."""
+
+    def of_stage(stage: Stage, own: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+        if not any(map(ad.is_undefined_primal, own)):
+            return [None] * len(own)
+        if stage.operands or not planning.is_bare(stage):
+            raise NotImplementedError("only products with no epilogue can be transposed")
+        return gradients(cotangents[0], *own, spec=stage.spec, options=planning.bare_options(stage))
+
+    return together(lambda: [x for own in _each(stages, arrays, cotangents) for x in of_stage(*own)])
+
+
 def _batch(axis: Any, arrays: Sequence[Any], dims: Sequence[int | None], *, stages: Sequence[Stage]) -> Any:
     own_dims = by_stage(stages, dims)
     places = [0 if any(dim is not None for dim in own) else None for own in own_dims]
@@ -90,7 +104,7 @@ def _lower(platform: str, ctx: Any, *operands: Any, stages: Sequence[Stage]) -> 
 
     def compute(target: Target, *flat: jax.Array) -> list[Any]:
         members = list(map(planning.Member, stages, by_stage(stages, flat), spares))
-        results = {}
+        results: dict[int, Any] = {}
         for indices, plan in planning.launches(members, target):
             results |= dict(
                 zip(indices, lowering.run_together([members[i] for i in indices], plan, target), strict=True)
@@ -106,6 +120,7 @@ def _lower(platform: str, ctx: Any, *operands: Any, stages: Sequence[Stage]) -> 
 grouped_p = composite.composite("jaxgemm_grouped", _apart)
 grouped_p.def_abstract_eval(_abstract_eval)
 ad.primitive_jvps[grouped_p] = functools.partial(linear.jvp, _linearize)
+ad.primitive_transposes[grouped_p] = _transpose
 batching.fancy_primitive_batchers[grouped_p] = _batch
 partial_eval.dce_rules[grouped_p] = _drop_unused
 product_lowering.register(grouped_p, _lower, params=("stages",))

@@ -48,7 +48,8 @@ def run_together(members: Sequence[Member], plan: Plan, target: Target) -> list[
     stages, places = zip(*(planning.distinct(member.stage) for member in members), strict=True)
     layouts = [planning.layout_of(stage, member.arrays) for stage, member in zip(stages, members, strict=True)]
     arrays = [member.stage.arrays(member.arrays) for member in members]
-    factors, operands, bounds = (sum(own, []) for own in zip(*map(_folded, stages, layouts, arrays), strict=True))
+    folded = zip(*map(_folded, stages, layouts, arrays), strict=True)
+    factors, operands, bounds = ([x for member in own for x in member] for own in folded)
     outputs = iter(lowering.run_kernel(plan, target.device, factors, bounds, operands))
 
     def unfolded(stage: Stage, layout: Layout, arrays: Arrays, result: Result) -> jax.Array:

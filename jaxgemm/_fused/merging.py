@@ -15,9 +15,9 @@ from jaxgemm._product.spec import GATE
 
 
 def merged(primitive: Primitive, function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, with `primitive` in place of its stages. That takes the arrays of each of its `stages` in turn.
+    """`function(*args)`, with one `primitive` for each round of stages, which takes their arrays in turn.
 
-    A stage is in the first round that comes after all those which it depends on.
+    A stage is in the first round after all those that it depends on. One inside a jitted function is not seen.
     """
     closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
     ready: dict[Any, int] = {}  # The rounds that must end before each variable exists.

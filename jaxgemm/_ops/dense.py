@@ -66,17 +66,22 @@ def matmul(
     a, b = factors.checked(a, b)
     static = arguments.static_options(precision, out_dtype, backend, config)
     transposes = bool(trans_a), bool(trans_b), bool(trans_out)
-    if asked := fusing.request(epilogue, operands, in_place, residual_name):
-        spec, arrays, pattern = Factors.of(a, b, *transposes)
-        return fusing.apply(spec, static, asked, arrays, pattern)
-    return _matmul(a, b, transposes, static)
+    asked = fusing.request(epilogue, operands, in_place, residual_name)
+    return multiply(a, b, transposes, static, asked) if asked else _matmul(a, b, transposes, static)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
-def _matmul(a: Any, b: Any, transposes: Sequence[bool], static: arguments.StaticOptions) -> jax.Array:
+def multiply(
+    a: Any, b: Any, transposes: Sequence[bool], static: arguments.StaticOptions, asked: fusing.Request | None = None
+) -> Any:
+    """`matmul`, on arguments that have been checked."""
     spec, (a, b), pattern = Factors.of(a, b, *transposes)
+    if asked:
+        return fusing.apply(spec, static, asked, [a, b], pattern)
     static = static._replace(out_dtype=fusing.result_dtype(static, a, b))
     return product(spec, arguments.resolve_options(static, a, b), a, b, *pattern)
+
+
+_matmul = jax.jit(multiply, static_argnums=(2, 3), inline=True)
 
 
 def dot_general(

@@ -11,7 +11,7 @@ from jaxgemm._core.config import Config
 from jaxgemm._fused.grouped import together
 from jaxgemm._fused.stage import RESIDUAL_NAME
 from jaxgemm._ops import arguments, fusing
-from jaxgemm._ops.dense import matmul
+from jaxgemm._ops.dense import multiply
 from jaxgemm._ops.fusing import Epilogue
 from jaxgemm._planning.planner import Backend
 
@@ -54,11 +54,8 @@ def grouped_matmul(
     own = [()] * len(lhs) if operands is None else _listed("operands", operands, lhs)
     asked = [fusing.request(epilogue, x, in_place, residual_name, f"operands[{i}]") for i, x in enumerate(own)]
     static = arguments.static_options(precision, out_dtype, backend, config)
-    keywords = {"trans_a": bool(trans_a), "trans_b": bool(trans_b), **static._asdict()}
-    if epilogue is not None:
-        keywords |= {"epilogue": epilogue, "in_place": in_place, "residual_name": residual_name}
     run = _cached if epilogue is None else _grouped
-    return run(tuple(keywords.items()), lhs, rhs, [x.operands if x else () for x in asked])
+    return run(lhs, rhs, asked, (bool(trans_a), bool(trans_b)), static)
 
 
 def _listed(name: str, given: Any, like: Any) -> Sequence[Any]:
@@ -69,16 +66,24 @@ def _listed(name: str, given: Any, like: Any) -> Sequence[Any]:
     return given
 
 
-def _grouped(keywords: Any, *lists: Sequence[Any]) -> list[Any]:
-    def one(index: int, a: jax.Array, b: jax.Array, operands: Sequence[jax.Array]) -> Any:
+def _grouped(
+    lhs: Sequence[Any],
+    rhs: Sequence[Any],
+    asked: Sequence[fusing.Request | None],
+    transposes: Sequence[bool],
+    static: arguments.StaticOptions,
+) -> list[Any]:
+    def one(i: int, a: jax.Array, b: jax.Array, operands: Sequence[jax.Array]) -> Any:
+        own = asked[i]
         try:
-            return matmul(a, b, operands=operands, **dict(keywords))
+            return multiply(a, b, transposes, static, own and own._replace(operands=operands))
         except (TypeError, ValueError) as error:
-            if type(error) not in (TypeError, ValueError):
-                raise
-            raise type(error)(f"for lhs_list[{index}] and rhs_list[{index}]: {error}") from error
+            error.args = (f"for lhs_list[{i}] and rhs_list[{i}]: {error}",)
+            raise
 
-    return together(lambda *lists: [one(i, *own) for i, own in enumerate(zip(*lists, strict=True))], *lists)
+    # As arguments, even Python numbers are operands, and the products then have the same epilogue.
+    members = [(a, b, own.operands if own else ()) for a, b, own in zip(lhs, rhs, asked, strict=True)]
+    return together(lambda members: [one(i, *own) for i, own in enumerate(members)], members)
 
 
-_cached = jax.jit(_grouped, static_argnums=0, inline=True)
+_cached = jax.jit(_grouped, static_argnums=(3, 4), inline=True)

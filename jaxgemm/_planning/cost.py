@@ -116,7 +116,7 @@ def shared_microseconds(shares: Sequence[Share]) -> float:
 
 
 def alone_microseconds(problem: Problem, config: Config, device: Device) -> float:
-    """Of a dense product on the faster back end, given the kernel's best config. cuBLAS is as fast, but copies nothing."""
+    """Of a dense product on the faster back end, given the kernel's best config. cuBLAS copies nothing."""
     kernel = hopper_microseconds(problem, config, device)
     if is_aligned(problem) or is_tf32(problem):
         return kernel - _copy_microseconds(problem)

@@ -56,7 +56,7 @@ def transposed(
     return dataclasses.replace(spec, lhs=lhs, rhs=rhs, out=spec.operands[index]), options
 
 
-def _transpose(cotangent: Any, *operands: Any, spec: Spec, options: Options) -> list[Any]:
+def gradients(cotangent: Any, *operands: Any, spec: Spec, options: Options) -> list[Any]:
     cotangents: list[Any] = [None] * len(operands)
     if type(cotangent) is not ad.Zero:
         dtypes = [(x.aval if ad.is_undefined_primal(x) else jax.typeof(x)).dtype for x in operands]
@@ -101,6 +101,6 @@ def _lower(platform: str, ctx: Any, *operands: Any, spec: Spec, options: Options
 
 product_p.def_abstract_eval(_abstract_eval)
 ad.primitive_jvps[product_p] = _jvp
-ad.primitive_transposes[product_p] = _transpose
+ad.primitive_transposes[product_p] = gradients
 batching.fancy_primitive_batchers[product_p] = _batch
 lowering.register(product_p, _lower, params=("spec", "options"))

@@ -19,10 +19,7 @@ def as_held(p: Problem, lhs: Gathered, rhs: Any) -> tuple[Problem, list[jax.Arra
     """The problem with the layouts that the kernel uses, its factors, and the tokens as `launch` takes them."""
     assert p.blocking
     held, gathered = p.blocking, [x for x in (lhs, rhs) if isinstance(x, Gathered)]
-    if in_runs(p):
-        tokens = jnp.stack([x.tokens[:: run_step(p)] for x in gathered])
-    else:
-        tokens = gathered[-1].tokens[None]
+    tokens = jnp.stack([x.tokens[:: run_step(p)] for x in gathered]) if in_runs(p) else gathered[-1].tokens[None]
     turns_source = held.turned_source and in_runs(p)
 
     if p.structure == "ragged_m":

@@ -19,7 +19,7 @@ from jaxgemm._backends.hopper.mosaic import Ref, choose, when
 from jaxgemm._backends.hopper.output import Output
 from jaxgemm._backends.hopper.partials import Partials
 from jaxgemm._core.integers import Int
-from jaxgemm._core.sequences import grouped
+from jaxgemm._core.sequences import evenly
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Finisher:
         for i, result in enumerate(first.results):
             own = [next(values) for _ in range(1 + result.port.packed)]
             if isinstance(result, Partials):
-                self._on_member(part, functools.partial(_write, i, chunk, *own))
+                self._on_member(part, functools.partial(_write, i, chunk, own[0]))
                 continue
             if self.masks_rows and g.problem.epilogue and not g.problem.skips_dead_rows:
                 # Rows in no group stay zero, whatever is made of zero.
@@ -130,7 +130,7 @@ class Finisher:
     @functools.cached_property
     def _members(self) -> list["Finisher"]:
         count = len(self.geometry.problem.products)
-        inputs, results = (grouped(own, [len(own) // count] * count) for own in (self.inputs, self.results))
+        inputs, results = evenly(self.inputs, count), evenly(self.results, count)
         return [
             Finisher(r[0].geometry, i, r, self.masks_rows, self.interpreted)
             for i, r in zip(inputs, results, strict=True)

@@ -87,10 +87,7 @@ class Block:
             if x.is_gathered:
                 return x.row_loader(matrix, rows, *((tile.rows, k) if x.k_minor else (left, corner)))
             if g.problem.members:
-                each = [functools.partial(x.of_array(i).load, extent=heights[0]) for i in range(len(x.arrays))]
-                return lambda slot, barrier: choose(
-                    tile.member, [functools.partial(load, slot, barrier, matrix, corner, k) for load in each]
-                )
+                return lambda slot, barrier: x.load_from(tile.member, slot, barrier, matrix, corner, k, heights[0])
             return lambda slot, barrier: either(
                 self._is_partial(tile, i),
                 lambda: x.row_loader(matrix, x.rows(k), left, corner)(slot, barrier),

@@ -37,7 +37,7 @@ def launch(
 ) -> list[jax.Array]:
     """Runs `schedule` on what `copies.factors` returned. Takes and returns an array for each of `kernel_ports`.
 
-    A grouped problem has each of these for one member after another. `tokens` has a row for each factor that is gathered.
+    A grouped problem has these for one member after another. `tokens` has a row for each factor that is gathered.
     """
     problem, config = schedule.problem, schedule.config
     geometry, interpreted, clustered = Geometry(problem, config), interpret is not None, config.cluster_size > 1
@@ -141,6 +141,7 @@ def _call(
         return [own if new is None else new for own, new in zip(overwritten, fresh, strict=True)]
 
     def bound_body(read: Any, written: Any, fresh: Any, scratch: Any, finisher_scratch: Any) -> None:
+        when(interpret is None)(mosaic.pass_descriptors_in_words)
         results = either(written[0], fresh)
         operands = replaced(read[0], taken.values(), map(results.__getitem__, taken))
         body(finisher.bind(operands, results, finisher_scratch), read[1], written[1], scratch)

@@ -250,6 +250,31 @@ def draw_ticket(counter: Ref, ticket: Ref) -> None:
     draw(counter, ticket)
 
 
+def pass_descriptors_in_words() -> None:
+    """Mosaic hands a kernel its TMA descriptors as an array of bytes, which the launch code copies one by one.
+
+    Compiling that takes quadratic time: two minutes for 100 descriptors. The same bytes as wide vectors take none.
+    """
+
+    @plgpu.inline_mgpu()
+    def retype(context: Any) -> None:
+        scratch, finalize = context.scratch, context.scratch.finalize_size
+
+        def finalize_in_words() -> None:
+            import os
+
+            if os.environ.get("NOPF"):
+                scratch.descriptor_offsets.clear()
+            if scratch.next_offset:
+                _, descriptors, _ = scratch._find_alloc_load_and_device_ptr()
+                finalize()
+                descriptors.result.set_type(ir.Type.parse(f"!llvm.array<{scratch.next_offset // 64} x vector<8xi64>>"))
+
+        scratch.finalize_size = finalize_in_words
+
+    retype()
+
+
 def in_first_block(ref: Ref) -> Ref:
     """The same shared memory in the cluster's first block."""
     return cluster_ref(ref, {"cluster": jnp.int32(0)})

@@ -1,6 +1,7 @@
 """One operand's way from global memory to the tensor cores."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import mosaic, threads
 from jaxgemm._backends.hopper.geometry import MAX_CLUSTER, PANEL_BYTES, SLAB
-from jaxgemm._backends.hopper.mosaic import Ref, either
+from jaxgemm._backends.hopper.mosaic import Ref, choose
 from jaxgemm._backends.hopper.panels import Panels
 from jaxgemm._core.integers import Int, div, select
 from jaxgemm._schedules.tile import BLOCK_K
@@ -49,10 +50,6 @@ class Operand:
     def bind(self, arrays: Sequence[Ref], tokens: Ref, scratch: Any) -> "Operand":
         return dataclasses.replace(self, arrays=arrays, tokens=tokens, stages=self.stages.bind(scratch))
 
-    def of_array(self, index: int) -> "Operand":
-        """For one member of a grouped problem, or one term of a sum."""
-        return dataclasses.replace(self, arrays=[self.arrays[index]], second_term=None)
-
     @property
     def copies(self) -> int:
         """The arrivals that a load makes at its barrier."""
@@ -70,18 +67,18 @@ class Operand:
         Only one array with K as its minor axis may be loaded short of its whole extent.
         """
         if self.second_term is not None:
-            first, second = self.of_array(0).load, self.of_array(1).load
-            later = k_start - self.second_term
-            either(
-                later < 0,
-                lambda: first(slot, barrier, matrix, start, k_start, extent),
-                lambda: second(slot, barrier, matrix, start, later, extent),
-            )
+            term = select(k_start < self.second_term, 0, 1)
+            self.load_from(term, slot, barrier, matrix, start, k_start - term * self.second_term, extent)
             return
         size = extent // self.copies
         for i in range(self.copies):
             first = div(start, self.turns) + i // self.turns * size + i % self.turns * self.offset
             self._copy(slot, barrier, i, matrix, pl.ds(first, size), k_start)
+
+    def load_from(self, index: Int, *where: Any) -> None:
+        """The same from one of the arrays: that of a grouped problem's member, or of a sum's term."""
+        each = (dataclasses.replace(self, arrays=[array], second_term=None) for array in self.arrays)
+        choose(index, [functools.partial(own.load, *where) for own in each])
 
     def load_runs(self, slot: Int, barrier: Ref, start: Int, k_start: Int, rows: Sequence[Int]) -> None:
         """The same, with `rows` in place of one of the starts. They count through the stack, and -1 loads zeros."""

@@ -17,7 +17,7 @@ from jaxgemm._core.config import Config
 from jaxgemm._core.epilogue import Port
 from jaxgemm._core.gathered import Gathered, source_of
 from jaxgemm._core.problem import Problem
-from jaxgemm._core.sequences import grouped
+from jaxgemm._core.sequences import evenly
 from jaxgemm._schedules import schedule_for
 
 
@@ -66,13 +66,13 @@ def _staged(
         problem, factors, tokens = blocks.as_held(problem, *factors)
     if not factors:
         return problem, [], [], tokens, bounds
-    parts, staged, lhs, rhs = problem.products * problem.terms, [], [], []
-    for part, own in zip(
-        parts, grouped(list(map(source_of, factors)), [len(factors) // len(parts)] * len(parts)), strict=True
-    ):
-        part, own_lhs, own_rhs, bounds = copies.factors(part, own[0], own[1:], bounds)
-        staged, lhs, rhs = [*staged, part], [*lhs, own_lhs], [*rhs, *own_rhs]
-    return Problem.of_members(staged) if problem.members else staged[0], lhs, rhs, tokens, bounds
+    parts = problem.products * problem.terms
+    arrays = evenly(list(map(source_of, factors)), len(parts))
+    staged, lhs, rhs, moved = zip(
+        *(copies.factors(part, own[0], own[1:], bounds) for part, own in zip(parts, arrays, strict=True)), strict=True
+    )
+    problem = Problem.of_members(staged) if problem.members else staged[0]
+    return problem, list(lhs), [x for own in rhs for x in own], tokens, moved[0]
 
 
 def _results(geometry: Geometry, outputs: Iterator[jax.Array]) -> list[jax.Array]:
