@@ -165,7 +165,14 @@ def main(argv: Sequence[str], size: Size) -> None:
 
     size = dataclasses.replace(size, steps=args.steps)
     print(f"{len(text):,} bytes on {jax.devices()[0].device_kind}: {size}")
-    runs = {name: train(name, size, text) for name in ["jaxgemm", *args.against]}
+    runs = {}
+    for name in ["jaxgemm", *args.against]:
+        try:
+            runs[name] = train(name, size, text)
+        except jax.errors.JaxRuntimeError as error:  # On a GPU, lax needs 28 GB.
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            print(f"The model on {name} does not fit in this device's memory")
     marks = np.unique(np.linspace(0, size.steps - 1, 5).astype(int))
     print(f"\n{'loss at step':12}", *(f"{mark + 1:7}" for mark in marks), f"{'tokens/s':>12}")
     for name, (history, speed) in runs.items():

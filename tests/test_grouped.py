@@ -166,14 +166,6 @@ def test_reductions_and_several_results(backend):
 
 
 @slow_if_interpreted
-def test_in_place(backend):
-    xs, ws = factors(SIZES)
-    cs = [eighths(i, m, n) for i, (m, n, _) in enumerate(SIZES)]
-    got = jaxgemm.grouped_matmul(xs, ws, epilogue=jnp.add, operands=list(zip(cs)), in_place=True, backend=backend)
-    assert_close(got, [x.astype(float) @ w.astype(float) + c for x, w, c in zip(xs, ws, cs, strict=True)], 0)
-
-
-@slow_if_interpreted
 def test_nan_stays_in_its_product(backend):
     def first(xs, ws):
         return jaxgemm.grouped_matmul(xs, ws, backend=backend)[0]

@@ -3,7 +3,6 @@
 To transform it, each stage is transformed on its own, and the stages that come of that are merged again.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -13,7 +12,7 @@ from jax.interpreters import ad, batching, partial_eval
 from jax.tree_util import Partial
 
 from jaxgemm._core.sequences import grouped
-from jaxgemm._fused import donation, linear, lowering, planning
+from jaxgemm._fused import linear, lowering, planning
 from jaxgemm._fused.merging import merged
 from jaxgemm._fused.primitive import fused
 from jaxgemm._fused.stage import Stage
@@ -96,22 +95,16 @@ def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, stages: Sequence[Stage]) -> Any:
-    avals = by_stage(stages, ctx.avals_in)
-    spares = [
-        donation.spare_operands(stage, dataclasses.replace(ctx, avals_in=own))
-        for stage, own in zip(stages, avals, strict=True)
-    ]
-
     def compute(target: Target, *flat: jax.Array) -> list[Any]:
-        members = list(map(planning.Member, stages, by_stage(stages, flat), spares))
+        members = list(map(planning.Member, stages, by_stage(stages, flat)))
         results: dict[int, Any] = {}
         for indices, plan in planning.launches(members, target):
             results |= dict(
                 zip(indices, lowering.run_together([members[i] for i in indices], plan, target), strict=True)
             )
         return [
-            results[i] if i in results else lowering.run(stage, spare, target, *arrays)
-            for i, (stage, arrays, spare) in enumerate(members)
+            results[i] if i in results else lowering.run(stage, frozenset(), target, *arrays)
+            for i, (stage, arrays) in enumerate(members)
         ]
 
     return product_lowering.lower(platform, ctx, operands, stages[0].options.backend, compute)

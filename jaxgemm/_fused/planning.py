@@ -27,7 +27,6 @@ class Member(NamedTuple):
 
     stage: Stage
     arrays: Sequence[Any]
-    spare: frozenset[int] = frozenset()
 
 
 def plans(stage: Stage, target: Target, avals: Sequence[Any]) -> list[Plan]:
@@ -52,11 +51,11 @@ def _sparse_plans(stage: Stage, target: Target, avals: Sequence[Any]) -> list[Pl
 def launches(members: Sequence[Member], target: Target) -> list[grouping.Launch]:
     """Those that some of these dense stages share."""
     asking = collections.defaultdict[Any, dict[int, Problem]](dict)
-    for i, (stage, avals, spare) in enumerate(members):
+    for i, (stage, avals) in enumerate(members):
         o = stage.options
         if _reads_product(stage) if stage.products else _can_run_alone(stage):
             request = bool(stage.products), target.planned_device(o), o.backend, o.config
-            asking[request][i] = _problem(distinct(stage)[0], avals, spare)
+            asking[request][i] = _problem(distinct(stage)[0], avals, frozenset())
     found = []
     for (multiplies, device, backend, config), own in asking.items():
         if multiplies:
@@ -70,9 +69,7 @@ def launches(members: Sequence[Member], target: Target) -> list[grouping.Launch]
 def plans_together(members: Sequence[Member], target: Target) -> list[Plan]:
     shared = launches(members, target)
     joined = {i for indices, _ in shared for i in indices}
-    alone = [
-        own for i, (stage, avals, _) in enumerate(members) if i not in joined for own in plans(stage, target, avals)
-    ]
+    alone = [own for i, (stage, avals) in enumerate(members) if i not in joined for own in plans(stage, target, avals)]
     return [plan for indices, plan in shared if members[indices[0]].stage.products] + alone
 
 

@@ -24,7 +24,6 @@ def grouped_matmul(
     trans_b: bool = False,
     epilogue: Epilogue | None = None,
     operands: Sequence[Sequence[ArrayLike]] | None = None,
-    in_place: bool = False,
     residual_name: str = RESIDUAL_NAME,
     precision: lax.PrecisionLike = None,
     out_dtype: DTypeLike | None = None,
@@ -52,7 +51,7 @@ def grouped_matmul(
     lhs = [arguments.as_array(f"lhs_list[{i}]", x) for i, x in enumerate(_listed("lhs_list", lhs_list, lhs_list))]
     rhs = [arguments.as_array(f"rhs_list[{i}]", x) for i, x in enumerate(_listed("rhs_list", rhs_list, lhs))]
     own = [()] * len(lhs) if operands is None else _listed("operands", operands, lhs)
-    asked = [fusing.request(epilogue, x, in_place, residual_name, f"operands[{i}]") for i, x in enumerate(own)]
+    asked = [fusing.request(epilogue, x, False, residual_name, f"operands[{i}]") for i, x in enumerate(own)]
     static = arguments.static_options(precision, out_dtype, backend, config)
     run = _cached if epilogue is None else _grouped
     return run(lhs, rhs, asked, (bool(trans_a), bool(trans_b)), static)

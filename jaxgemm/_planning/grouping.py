@@ -105,7 +105,7 @@ def _kind(problem: Problem) -> Problem:
     """What the members of a launch have in common."""
     if epilogue := problem.epilogue:
         operands, results = (
-            tuple(dataclasses.replace(port, has_batch=True, overwrites=None) for port in ports)
+            tuple(dataclasses.replace(port, has_batch=True) for port in ports)
             for ports in (epilogue.operands, epilogue.results)
         )
         epilogue = dataclasses.replace(epilogue, operands=operands, results=results)

@@ -61,8 +61,7 @@ class Finisher:
     @property
     def overwrites(self) -> dict[int, int]:
         """For each result that is meant to take an operand's memory, which one."""
-        first, asked = self._members[0], enumerate(result.port.overwrites for result in self.results)
-        return {i: i // len(first.results) * len(first.inputs) + own for i, own in asked if own is not None}
+        return {i: x.port.overwrites for i, x in enumerate(self.results) if x.port.overwrites is not None}
 
     def start(self, part: Part) -> list[Any]:
         """Comes before the K loop. Returns what `finish` needs."""

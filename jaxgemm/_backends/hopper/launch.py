@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxgemm._backends.hopper import mosaic
+from jaxgemm._backends.hopper import aliasing, mosaic
 from jaxgemm._backends.hopper.chunks import Part, traced
 from jaxgemm._backends.hopper.epilogue import Finisher
 from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, has_groups_inside, in_runs, operand_dtype
@@ -19,7 +19,6 @@ from jaxgemm._backends.hopper.operand import Operand
 from jaxgemm._backends.hopper.partials import Partials
 from jaxgemm._backends.hopper.queue import BackAndForth, FirstCome, RoundRobin
 from jaxgemm._core.problem import Side
-from jaxgemm._core.sequences import replaced
 from jaxgemm._schedules.ragged import COUNTER
 from jaxgemm._schedules.tile import Schedule, Table
 
@@ -131,24 +130,26 @@ def _call(
     """Runs `body(finisher, read, written, scratch)` as a kernel, and sees to the finisher's own arrays."""
     geometry = Geometry(schedule.problem, schedule.config)
     finisher = Finisher.create(geometry, masks_rows=schedule.masks_rows, interpreted=interpret is not None)
-    taken = _taken_operands(finisher, operands)
-    initial = [
-        result.initial if isinstance(result, Partials) else operands[taken[i]] if i in taken else None
-        for i, result in enumerate(finisher.results)
-    ]
+    initial = {
+        i: x for i, own in enumerate(finisher.results) if isinstance(own, Partials) and (x := own.initial) is not None
+    }
+    fresh = [i for i in range(len(finisher.results)) if i not in initial]
 
-    def either(overwritten: Sequence[Any], fresh: Sequence[Any]) -> list[Any]:
-        return [own if new is None else new for own, new in zip(overwritten, fresh, strict=True)]
+    def in_order(new: Sequence[Any], updated: Mapping[int, Any]) -> list[Any]:
+        return [updated[i] if i in updated else new[fresh.index(i)] for i in range(len(finisher.results))]
 
-    def bound_body(read: Any, written: Any, fresh: Any, scratch: Any, finisher_scratch: Any) -> None:
+    def bound_body(operands: Any, results: Any, read: Any, written: Any, scratch: Any, finisher_scratch: Any) -> None:
         when(interpret is None)(mosaic.pass_descriptors_in_words)
-        results = either(written[0], fresh)
-        operands = replaced(read[0], taken.values(), map(results.__getitem__, taken))
-        body(finisher.bind(operands, results, finisher_scratch), read[1], written[1], scratch)
+        body(finisher.bind(operands, in_order(results, written[0]), finisher_scratch), read, written[1], scratch)
 
-    kernel = plgpu.kernel(
+    results, (updated, _) = aliasing.call(
         bound_body,
-        out_type=([r.out_type if own is None else None for r, own in zip(finisher.results, initial, strict=True)],),
+        operands,
+        [finisher.results[i].out_type for i in fresh],
+        {fresh.index(i): own for i, own in finisher.overwrites.items()},
+        read,
+        (initial, written),
+        overlaps_only_whole=schedule.problem.is_ragged and not schedule.problem.blocking,  # Groups add an axis.
         scratch_types=[scratch, finisher.scratch_types()],
         grid_names=("worker",),
         thread_name="warpgroup",
@@ -156,15 +157,5 @@ def _call(
         interpret=interpret,
         **options,
     )
-    kept = [None if i in taken.values() else x for i, x in enumerate(operands)]
-    (fresh,), (final, _) = mosaic.call_and_overwrite(kernel, (kept, read), (initial, written))
-    outputs = zip(finisher.results, either(final, fresh), strict=True)
+    outputs = zip(finisher.results, in_order(results, updated), strict=True)
     return [result.combine(x) if isinstance(result, Partials) else x for result, x in outputs]
-
-
-def _taken_operands(finisher: Finisher, operands: Sequence[jax.Array]) -> dict[int, int]:
-    """For each result that is written over an operand, which one. A padded copy does not fit."""
-    if finisher.interpreted and finisher.masks_rows:  # A tile reads rows past its own, which looks like a race.
-        return {}
-    asked = ((i, finisher.results[i], own) for i, own in finisher.overwrites.items())
-    return {i: own for i, result, own in asked if operands[own].shape == result.out_type.shape}

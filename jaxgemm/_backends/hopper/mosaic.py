@@ -278,14 +278,3 @@ def pass_descriptors_in_words() -> None:
 def in_first_block(ref: Ref) -> Ref:
     """The same shared memory in the cluster's first block."""
     return cluster_ref(ref, {"cluster": jnp.int32(0)})
-
-
-def call_and_overwrite(kernel: Any, read: Any, written: Any) -> tuple[Any, Any]:
-    """Returns `kernel(read, written)`, and what `written` then holds. XLA copies what has other readers."""
-    kernel = getattr(kernel, "fun", kernel)  # JAX 0.10 cannot pass a reference through its vmap wrapper.
-
-    def call(read: Any, written: Any) -> tuple[Any, Any]:
-        refs = jax.tree.map(jax.new_ref, written)
-        return kernel(read, refs), jax.tree.map(jax.ref.freeze, refs)
-
-    return jax.jit(call)(read, written)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxgemm._backends.hopper import mosaic
+from jaxgemm._backends.hopper import aliasing, mosaic
 from jaxgemm._backends.hopper.mosaic import ROW_PER_WARP, Ref
 from jaxgemm._core.integers import cdiv, div, rem
 
@@ -37,9 +37,8 @@ def run(
     m, n = shape[-2:] if any(transposed) else (cdiv(size, _COLS), _COLS)
     down, across = cdiv(m, _ROWS), cdiv(n + (_SECTOR - 1) * bool(n % _SECTOR), _COLS)
 
-    def body(refs: Sequence[Ref], reused: Ref, fresh: Sequence[Ref], scratch: Sequence[Ref]) -> None:
-        (out,), refs = fresh or [reused], [reused if ref is None else ref for ref in refs]
-        tile = lax.axis_index("tile")
+    def body(refs: Sequence[Ref], results: Sequence[Ref], _read: None, _written: None, scratch: Sequence[Ref]) -> None:
+        (out,), tile = results, lax.axis_index("tile")
         start = div(tile, down * across) * (m * n)
         top, left = rem(div(tile, across), down) * _ROWS, rem(tile, across) * _COLS
         i, j = _indices(_ROWS, _COLS)
@@ -65,25 +64,23 @@ def run(
         mosaic.scatter(out, jnp.where((top + i < m) & (left + j >= 0) & (left + j < n), offset, -1), y, ROW_PER_WARP)
 
     tiles = zip(arrays, transposed, strict=True)
-    kernel: Any = plgpu.kernel(
-        body,
-        out_type=([jax.ShapeDtypeStruct((size,), dtype)] * (overwritten is None),),
-        scratch_types=[
-            [plgpu.SMEM(((_SECTOR + _COLS) * _pitch(x),), x.dtype) if turns else None for x, turns in tiles]
-        ],
-        grid=(cdiv(size, m * n) * down * across,),
-        grid_names=("tile",),
-        kernel_name="jaxgemm_unaligned",
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0
-        ),
-    )
-    read = [None if i == overwritten else x.ravel() for i, x in enumerate(arrays)]
     with jax.enable_x64(False):
-        (fresh,), reused = mosaic.call_and_overwrite(
-            kernel, read, None if overwritten is None else arrays[overwritten].ravel()
+        (out,), _ = aliasing.call(
+            body,
+            [x.ravel() for x in arrays],
+            [jax.ShapeDtypeStruct((size,), dtype)],
+            {} if overwritten is None else {0: overwritten},
+            scratch_types=[
+                [plgpu.SMEM(((_SECTOR + _COLS) * _pitch(x),), x.dtype) if turns else None for x, turns in tiles]
+            ],
+            grid=(cdiv(size, m * n) * down * across,),
+            grid_names=("tile",),
+            kernel_name="jaxgemm_unaligned",
+            compiler_params=plgpu.CompilerParams(
+                lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0
+            ),
         )
-    return (fresh[0] if fresh else reused).reshape(shape)
+    return out.reshape(shape)
 
 
 def _indices(*shape: int) -> list[jax.Array]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxgemm._backends.hopper import mosaic, threads
+from jaxgemm._backends.hopper import aliasing, mosaic, threads
 from jaxgemm._backends.hopper.mosaic import ROW_PER_WARP, Ref
 from jaxgemm._core.integers import select
 
@@ -39,7 +39,7 @@ def call(
         compiler_params=mosaic.COMPILER_PARAMS,
     )
     with jax.enable_x64(False):
-        return kernel(jax.tree.map(jnp.ravel, arrays))[0]
+        return list(map(aliasing.kept_apart, kernel(jax.tree.map(jnp.ravel, arrays))[0]))
 
 
 def warp(rounds: int = 1) -> jax.Array:
