@@ -91,6 +91,16 @@ def test_each_has_its_own_batch(backend):
     check([eighths(1, *a) for a, _ in shapes], [eighths(2, *b) for _, b in shapes], backend=backend)
 
 
+@pytest.mark.parametrize("dtype", [pytest.param(BF16, marks=slow), F32])
+def test_operands_that_are_copied_together(hopper, dtype):
+    """Odd rows and tf32 need copies. A tile then reads past its own matrix, into one that may hold NaN."""
+    shapes = [((2, 5, 7), (2, 7, 3)), ((3, 9), (9, 67)), ((2, 66, 13), (13, 5)), ((4, 515), (515, 8))]
+    xs, ws = ([eighths(i, *own[i], dtype=dtype) for own in shapes] for i in (0, 1))
+    xs[1][:], ws[1][:] = np.nan, np.nan
+    got = jaxgemm.grouped_matmul(xs, ws, backend=hopper)
+    assert_close(got, [x.astype(float) @ w.astype(float) for x, w in zip(xs, ws, strict=True)], 0)
+
+
 @slow_if_interpreted
 @pytest.mark.parametrize("out_dtype", [None, pytest.param(F32, marks=slow)])
 def test_each_has_its_own_dtype(backend, out_dtype):

@@ -48,7 +48,7 @@ _GATHER_TILES = (Config(192, 256, swap=True), Config(160, 256, swap=True), Confi
 # A block row has few rows, and only its blocks can be shared.
 _SPARSE_TILES = (Config(128, 256, cluster_n=2), Config(64, 256, swap=True), Config(64, 256, pingpong=True, cluster_n=2))
 _SAMPLED_TILES = (Config(256, 128, swap=True), Config(256, 64, pingpong=True, swap=True))
-_SPARSE_BAND = 1024  # Columns of the dense operand.
+_SPARSE_BAND = 1024  # Columns of the dense operand. Low tiles read it so often that half of that is faster.
 _MAX_STAGES = 8  # More do not make up for the store slots that they displace.
 _MIN_SPLIT_K = 256
 _BAND_ELEMENTS = 12 << 20  # Of lhs, which should stay in the L2 cache while a band crosses N.
@@ -104,5 +104,5 @@ def _raster_width(problem: Problem, config: Config) -> int:
         is_small = problem.epilogue and problem.k * problem.n <= RESIDENT_ELEMENTS
         return 2 if is_small else config.raster_width
     if problem.run and problem.structure == "ragged_k":
-        return _SPARSE_BAND // (config.block_n * config.cluster_n)
+        return _SPARSE_BAND // (config.block_n * config.cluster_n * (2 if config.block_m <= SLAB else 1))
     return max(4, min(_BAND_ELEMENTS // (config.block_m * config.cluster_m * problem.mean_k), 16))

@@ -8,12 +8,21 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxgemm._backends.hopper import instructions
-from jaxgemm._backends.hopper.geometry import Geometry, block_k, is_addressable, is_tf32, operand_dtype, picks_rows
+from jaxgemm._backends.hopper.geometry import (
+    Geometry,
+    block_k,
+    is_addressable,
+    is_copied,
+    is_packed,
+    is_tf32,
+    operand_dtype,
+    picks_rows,
+)
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
 from jaxgemm._core.epilogue import Port
 from jaxgemm._core.integers import cdiv
-from jaxgemm._core.problem import Problem
+from jaxgemm._core.problem import Problem, Side
 from jaxgemm._schedules import schedule_for
 
 
@@ -71,6 +80,7 @@ FUSED_RATES = Rates(
 RESIDENT_ELEMENTS = 6 << 20
 _SHARED_LAUNCH = 1.0  # More than a launch for one product: tiles are looked up, and code is fetched for each member.
 _SHARED_PASS_ELEMENTS = 1 << 22
+_SIDES: tuple[Side, Side] = "lhs", "rhs"
 _IDLE_BYTES = 48 << 20  # Copying these takes about as long as the XLA back end's many small kernels.
 
 
@@ -159,7 +169,13 @@ def share(problem: Problem, config: Config, device: Device, *, is_alone: bool = 
     loop += r.spilling * max(pressure - 1, 0) ** 2 * (math.prod(g.acc_shape) > 128 * (96 if pressure > 3 else 128))
     store = r.tile + g.chunks * chunk * height / c.block_m
     tile = (loop + _overlapped(r.core_sharpness, loop, store)) / 2 if c.pingpong else loop + store
-    return Share(waves, tile, loop + store, r.memory * sum(_megabytes(p)), _copy_microseconds(p))
+    return Share(
+        waves,
+        tile,
+        loop + store,
+        r.memory * sum(_megabytes(p)),
+        _copy_microseconds(p) if is_alone else _pack_microseconds(p),
+    )
 
 
 def repays_copies(problem: Problem, config: Config, device: Device) -> bool:
@@ -172,9 +188,10 @@ def repays_copies(problem: Problem, config: Config, device: Device) -> bool:
 
 def copies_idle_groups(p: Problem) -> bool:
     """Whether the kernel's copy of all weights costs more than XLA's way, which picks out a group's for each row."""
-    is_copied = p.rhs_dtype != operand_dtype(p) or _unaligned(p)[1] or (is_tf32(p) and not p.trans_rhs)
     idle = (1 if p.shared_rhs else p.batch) * p.groups - 2 * p.batch * p.m
-    return p.structure == "ragged_m" and is_copied and idle * p.k * p.n * operand_dtype(p).itemsize > _IDLE_BYTES
+    return (
+        p.structure == "ragged_m" and is_copied(p, "rhs") and idle * p.k * p.n * operand_dtype(p).itemsize > _IDLE_BYTES
+    )
 
 
 def gather_microseconds(problem: Problem) -> float:
@@ -186,6 +203,18 @@ def _copy_microseconds(p: Problem) -> float:
     transposed = is_tf32(p) and p.trans_lhs, is_tf32(p) and not p.trans_rhs
     copies = zip(_megabytes(p)[:2], _unaligned(p)[:2], transposed, strict=True)
     return sum(RATES.extra_kernel + 2 * RATES.memory * size for size, *reasons in copies if any(reasons))
+
+
+def _pack_microseconds(p: Problem) -> float:
+    """Of a member's copies. A pack is padded, and in tf32 copied twice. A few members share its launch."""
+    sizes = zip(_SIDES, _megabytes(p), strict=False)
+    return sum(
+        RATES.extra_kernel / 4 + 4 * RATES.memory * size
+        if is_packed(p, side)
+        else RATES.extra_kernel + 2 * RATES.memory * size
+        for side, size in sizes
+        if is_copied(p, side)
+    )
 
 
 def unaligned_xla_microseconds(problem: Problem) -> float:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from jaxgemm._backends.hopper.geometry import PANEL_BYTES, SLAB, block_k, is_addressable, is_tf32, operand_dtype
+from jaxgemm._backends.hopper.geometry import F32, PANEL_BYTES, SLAB, block_k, is_addressable, is_tf32, operand_dtype
 from jaxgemm._core.integers import cdiv
 from jaxgemm._core.problem import Problem
 from jaxgemm._schedules.groups import group_of_rows
@@ -27,12 +28,19 @@ def factors(p: Problem, lhs: jax.Array, rhs: Sequence[jax.Array], bounds: Sequen
             rhs = [rhs[0], rhs[-1]]
         else:
             rhs = [_alternated(rhs if len(rhs) == 2 else jnp.split(rhs[0], 2, axis=2))]
-    if is_tf32(p):  # wgmma reads 32-bit operands only with K as their minor axis.
-        if p.structure == "ragged_k" and not p.run:  # Runs are whole steps already.
-            p, lhs, rhs, bounds = _with_whole_steps(p, lhs, rhs, bounds)
-        lhs, rhs = _transposed(lhs) if p.trans_lhs else lhs, rhs if p.trans_rhs else list(map(_transposed, rhs))
-        p = dataclasses.replace(p, trans_lhs=False, trans_rhs=True)
-    return p, with_aligned_rows(lhs), list(map(with_aligned_rows, rhs)), bounds
+    if is_tf32(p) and p.structure == "ragged_k" and not p.run:  # Runs are whole steps already.
+        p, lhs, rhs, bounds = _with_whole_steps(p, lhs, rhs, bounds)
+    rhs = [readable(x, x.dtype, k_minor=p.trans_rhs) for x in rhs]
+    return as_read(p), readable(lhs, lhs.dtype, k_minor=not p.trans_lhs), rhs, bounds
+
+
+def readable(x: jax.Array, dtype: np.dtype, *, k_minor: bool) -> jax.Array:
+    """wgmma reads 32-bit operands only with K as their minor axis."""
+    return with_aligned_rows(x.astype(dtype) if k_minor or dtype != F32 else _transposed(x.astype(dtype)))
+
+
+def as_read(p: Problem) -> Problem:
+    return dataclasses.replace(p, trans_lhs=False, trans_rhs=True) if is_tf32(p) else p
 
 
 def with_aligned_rows(x: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ from jaxgemm._backends.hopper.instructions import wide_dtype
 from jaxgemm._core.config import Config
 from jaxgemm._core.epilogue import Epilogue, Port, Program
 from jaxgemm._core.integers import cdiv
-from jaxgemm._core.problem import Problem, Structure
+from jaxgemm._core.problem import Problem, Side, Structure
 
 SLAB = 64  # Rows of one wgmma instruction.
 PANEL_BYTES = 128  # Width of the swizzle, and so of every TMA copy.
@@ -84,6 +84,22 @@ def picks_rows(problem: Problem) -> bool:
 def is_addressable(width: int, dtype: np.dtype) -> bool:
     """Whether TMA can read or write an array with rows of this many elements."""
     return width * dtype.itemsize % TMA_ALIGNMENT == 0
+
+
+def is_k_minor(problem: Problem, side: Side) -> bool:
+    return not problem.trans_lhs if side == "lhs" else problem.trans_rhs
+
+
+def is_copied(problem: Problem, side: Side) -> bool:
+    """Whether XLA must convert, align or transpose a factor for the kernel."""
+    p, dtype = problem, operand_dtype(problem)
+    own, width = (p.lhs_dtype, p.row_lengths[0]) if side == "lhs" else (p.rhs_dtype, p.row_lengths[1])
+    return own != dtype or not is_addressable(width, dtype) or (is_tf32(p) and not is_k_minor(p, side))
+
+
+def is_packed(member: Problem, side: Side) -> bool:
+    """Whether that copy is so small that it had better be made along with other members'."""
+    return is_copied(member, side) and member.batch * member.k * (member.m if side == "lhs" else member.n) <= 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)

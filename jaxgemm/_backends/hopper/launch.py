@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -12,10 +12,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._backends.hopper import aliasing, mosaic
 from jaxgemm._backends.hopper.chunks import Part, traced
 from jaxgemm._backends.hopper.epilogue import Finisher
-from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, has_groups_inside, in_runs, operand_dtype
+from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, has_groups_inside, in_runs, is_k_minor, operand_dtype
 from jaxgemm._backends.hopper.kernel import Block
 from jaxgemm._backends.hopper.mosaic import when
 from jaxgemm._backends.hopper.operand import Operand
+from jaxgemm._backends.hopper.packs import Place
 from jaxgemm._backends.hopper.partials import Partials
 from jaxgemm._backends.hopper.queue import BackAndForth, FirstCome, RoundRobin
 from jaxgemm._core.problem import Side
@@ -23,32 +24,37 @@ from jaxgemm._schedules.ragged import COUNTER
 from jaxgemm._schedules.tile import Schedule, Table
 
 
+class Factors(NamedTuple):
+    """Stacks of matrices that TMA can address."""
+
+    lhs: Sequence[jax.Array]
+    rhs: Sequence[jax.Array]
+    tokens: jax.Array | None = None  # A row for each side that is gathered.
+    places: Sequence[Sequence[Place]] = ((), ())  # For each side, where the members or the terms are.
+
+
 def launch(
     schedule: Schedule,
-    lhs: Sequence[jax.Array],
-    rhs: Sequence[jax.Array],
-    tokens: jax.Array | None,
+    factors: Factors,
     operands: Sequence[jax.Array],
     table: jax.Array | None,
     *,
     cores: int,
     interpret: Any,
 ) -> list[jax.Array]:
-    """Runs `schedule` on what `copies.factors` returned. Takes and returns an array for each of `kernel_ports`.
-
-    A grouped problem has these for one member after another. `tokens` has a row for each factor that is gathered.
-    """
+    """Takes and returns an array for each of `kernel_ports`, and in a grouped problem for each member in turn."""
     problem, config = schedule.problem, schedule.config
     geometry, interpreted, clustered = Geometry(problem, config), interpret is not None, config.cluster_size > 1
     workers = min(cores // config.cluster_size, schedule.max_count)
     along = "k" if problem.structure == "ragged_k" else "extent"
 
-    def operand(side: Side, extent: int, k_minor: bool, shared_by: int) -> Operand:
+    def operand(side: Side, extent: int, shared_by: int) -> Operand:
         return Operand.create(
             extent,
             config.stages,
             operand_dtype(problem),
-            k_minor=k_minor,
+            k_minor=is_k_minor(problem, side),
+            places=factors.places[side == "rhs"],
             interpreted=interpreted,
             multicast_axis="cluster" if shared_by > 1 else None,
             is_gathered=problem.gathered == side and not in_runs(problem),
@@ -59,9 +65,9 @@ def launch(
 
     in_order = BackAndForth if problem.members else RoundRobin
     queue = FirstCome(workers, clustered, interpreted) if problem.is_ragged else in_order(workers)
-    lhs_ring = operand("lhs", config.block_m, not problem.trans_lhs, config.cluster_n)
-    rhs_ring = operand("rhs", config.block_n, problem.trans_rhs, config.cluster_m)
-    if len(rhs) > len(lhs):
+    lhs_ring = operand("lhs", config.block_m, config.cluster_n)
+    rhs_ring = operand("rhs", config.block_n, config.cluster_m)
+    if geometry.epilogue.gated and len(factors.rhs) == 2:
         rhs_ring = dataclasses.replace(rhs_ring, turns=2, offset=problem.out_n * bool(geometry.epilogue.packing))
     counts = problem.is_ragged and not interpreted  # Blocks draw their tiles from a counter in the table.
 
@@ -86,7 +92,7 @@ def launch(
         schedule,
         body,
         operands,
-        read=(lhs, rhs, tokens, None if counts else table),
+        read=(factors.lhs, factors.rhs, factors.tokens, None if counts else table),
         written=table if counts else None,
         scratch=[lhs_ring.stages.scratch_type(), rhs_ring.stages.scratch_type(), queue.scratch_types(), barriers],
         grid=(workers,),
@@ -139,7 +145,7 @@ def _call(
         return [updated[i] if i in updated else new[fresh.index(i)] for i in range(len(finisher.results))]
 
     def bound_body(operands: Any, results: Any, read: Any, written: Any, scratch: Any, finisher_scratch: Any) -> None:
-        when(interpret is None)(mosaic.pass_descriptors_in_words)
+        when(interpret is None)(mosaic.lighten_descriptors)
         body(finisher.bind(operands, in_order(results, written[0]), finisher_scratch), read, written[1], scratch)
 
     results, (updated, _) = aliasing.call(

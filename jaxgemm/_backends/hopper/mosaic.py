@@ -24,6 +24,7 @@ Ref = Any
 RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # type: ignore[attr-defined]
 
 _WGMMA, _SCALAR = plgpu.Layout.WGMMA, plgpu.Layout.WG_SPLAT(())
+_MAX_PREFETCHED = 16  # TMA descriptors.
 READ_ONLY: Any = {"write": False} if jax.__version_info__ >= (0, 12) else {}
 
 COMPILER_PARAMS = plgpu.CompilerParams(
@@ -250,10 +251,11 @@ def draw_ticket(counter: Ref, ticket: Ref) -> None:
     draw(counter, ticket)
 
 
-def pass_descriptors_in_words() -> None:
+def lighten_descriptors() -> None:
     """Mosaic hands a kernel its TMA descriptors as an array of bytes, which the launch code copies one by one.
 
     Compiling that takes quadratic time: two minutes for 100 descriptors. The same bytes as wide vectors take none.
+    Each block would also start by prefetching them all, at 0.14 us each.
     """
 
     @plgpu.inline_mgpu()
@@ -261,10 +263,9 @@ def pass_descriptors_in_words() -> None:
         scratch, finalize = context.scratch, context.scratch.finalize_size
 
         def finalize_in_words() -> None:
-            import os
-
-            if os.environ.get("NOPF"):
-                scratch.descriptor_offsets.clear()
+            if scratch.next_offset > _MAX_PREFETCHED * 128:
+                for name in ("descriptor_offsets", "descriptor_prefetch"):  # Since JAX 0.11 and 0.12.
+                    getattr(scratch, name, []).clear()
             if scratch.next_offset:
                 _, descriptors, _ = scratch._find_alloc_load_and_device_ptr()
                 finalize()

@@ -14,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._backends.hopper import mosaic, threads
 from jaxgemm._backends.hopper.geometry import MAX_CLUSTER, PANEL_BYTES, SLAB
 from jaxgemm._backends.hopper.mosaic import Ref, choose
+from jaxgemm._backends.hopper.packs import Place
 from jaxgemm._backends.hopper.panels import Panels
 from jaxgemm._core.integers import Int, div, select
 from jaxgemm._schedules.tile import BLOCK_K
@@ -34,6 +35,7 @@ class Operand:
     is_gathered: bool  # Row by row.
     runs: Literal["k", "extent"] | None  # Or else along which axis it is gathered, by whole steps or slabs.
     second_term: int | None  # Where along K the second array takes over, in a sum of two products.
+    places: Sequence[Place] = ()
     stack_inside: bool = False  # The array is [K, stack, extent].
     turns: int = 1
     offset: int = 0
@@ -75,10 +77,15 @@ class Operand:
             first = div(start, self.turns) + i // self.turns * size + i % self.turns * self.offset
             self._copy(slot, barrier, i, matrix, pl.ds(first, size), k_start)
 
-    def load_from(self, index: Int, *where: Any) -> None:
-        """The same from one of the arrays: that of a grouped problem's member, or of a sum's term."""
-        each = (dataclasses.replace(self, arrays=[array], second_term=None) for array in self.arrays)
-        choose(index, [functools.partial(own.load, *where) for own in each])
+    def load_from(self, index: Int, slot: Int, barrier: Ref, matrix: Int, start: Int, *rest: Any) -> None:
+        """The same from one of the `places`: that of a grouped problem's member, or of a sum's term."""
+
+        def load(place: Place) -> None:
+            where = (matrix, start) if place.stride is None else (0, start + place.start + matrix * place.stride)
+            own = dataclasses.replace(self, arrays=[self.arrays[place.array]], second_term=None)
+            own.load(slot, barrier, *where, *rest)
+
+        choose(index, [functools.partial(load, place) for place in self.places])
 
     def load_runs(self, slot: Int, barrier: Ref, start: Int, k_start: Int, rows: Sequence[Int]) -> None:
         """The same, with `rows` in place of one of the starts. They count through the stack, and -1 loads zeros."""

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgemm._backends.hopper import blocks, copies, rescale, tables
+from jaxgemm._backends.hopper import blocks, copies, packs, rescale, tables
 from jaxgemm._backends.hopper.geometry import Geometry, kernel_ports, needs_rescaling
-from jaxgemm._backends.hopper.launch import launch, launch_alone
+from jaxgemm._backends.hopper.launch import Factors, launch, launch_alone
 from jaxgemm._core.config import Config
 from jaxgemm._core.epilogue import Port
 from jaxgemm._core.gathered import Gathered, source_of
@@ -45,13 +45,13 @@ def run(
         return [jnp.ldexp(out, exponents).astype(problem.out_dtype)]
 
     with jax.enable_x64(False):
-        staged, lhs, rhs, tokens, bounds = _staged(problem, factors, bounds)
+        staged, arrays, bounds = _staged(problem, factors, bounds)
         schedule, geometries = schedule_for(staged, config), [Geometry(own, config) for own in staged.products]
         ports = [(g, port) for g in geometries if g.problem.epilogue for port in g.problem.epilogue.operands]
         operands = [x for own, whole in zip(ports, operands, strict=True) for x in _operand(*own, whole)]
         table = (schedule.table if interpret else functools.partial(tables.table, schedule))(next(iter(bounds), None))
         if factors:
-            outputs = iter(launch(schedule, lhs, rhs, tokens, operands, table, cores=cores, interpret=interpret))
+            outputs = iter(launch(schedule, arrays, operands, table, cores=cores, interpret=interpret))
         else:
             outputs = iter(launch_alone(schedule, operands, table, interpret=interpret))
     return [x for geometry in geometries for x in _results(geometry, outputs)]
@@ -59,20 +59,22 @@ def run(
 
 def _staged(
     problem: Problem, factors: Sequence[Any], bounds: Sequence[jax.Array]
-) -> tuple[Problem, list[jax.Array], list[jax.Array], jax.Array | None, Sequence[jax.Array]]:
-    """The problem as the kernel sees it, with its lhs arrays, rhs arrays, tokens and bounds."""
+) -> tuple[Problem, Factors, Sequence[jax.Array]]:
+    """The problem, its factors and its bounds as the kernel sees them."""
     tokens = next((x.tokens[None] for x in factors if isinstance(x, Gathered)), None)
+    if not factors:
+        return problem, Factors([], []), bounds
+    if problem.members:
+        lhs, lhs_places = packs.packed(problem.members, "lhs", factors[0::2])
+        rhs, rhs_places = packs.packed(problem.members, "rhs", factors[1::2])
+        staged = Problem.of_members(list(map(copies.as_read, problem.members)))
+        return staged, Factors(lhs, rhs, places=(lhs_places, rhs_places)), bounds
     if problem.blocking:
         problem, factors, tokens = blocks.as_held(problem, *factors)
-    if not factors:
-        return problem, [], [], tokens, bounds
-    parts = problem.products * problem.terms
-    arrays = evenly(list(map(source_of, factors)), len(parts))
-    staged, lhs, rhs, moved = zip(
-        *(copies.factors(part, own[0], own[1:], bounds) for part, own in zip(parts, arrays, strict=True)), strict=True
-    )
-    problem = Problem.of_members(staged) if problem.members else staged[0]
-    return problem, list(lhs), [x for own in rhs for x in own], tokens, moved[0]
+    terms = [copies.factors(problem, x, ws, bounds) for x, *ws in evenly(list(map(source_of, factors)), problem.terms)]
+    (staged, _, _, bounds), places = terms[0], list(map(packs.Place, range(problem.terms)))
+    lhs, rhs = [term[1] for term in terms], [w for term in terms for w in term[2]]
+    return staged, Factors(lhs, rhs, tokens, (places, places)), bounds
 
 
 def _results(geometry: Geometry, outputs: Iterator[jax.Array]) -> list[jax.Array]:
