@@ -181,7 +181,7 @@ def test_empty(backend, shape, density, spare, n):
 
 
 @pytest.mark.parametrize(
-    "block_shape", [(64, 32), pytest.param((128, 128), marks=slow), pytest.param((32, 96), marks=slow)]
+    "block_shape", [(64, 16), *(pytest.param(own, marks=slow) for own in [(128, 128), (32, 96), (8, 48), (16, 16)])]
 )
 @pytest.mark.parametrize("side", ["a", pytest.param("b", marks=slow)])
 def test_tf32(hopper, block_shape, side):
@@ -370,7 +370,7 @@ def test_plans():
     found = {(plan.problem.structure, plan.problem.run, plan.backend) for plan in backward}
     assert found == {("ragged_m", 32, "hopper"), ("ragged_k", 64, "hopper")}
     assert {plan.backend for plan in plans(F32)} == {"hopper"}
-    assert "multiples of 32" in plans(F32, 16)[0].reason
+    assert plans(F32, 16)[0].config and "common divisor of at least 8" in plans(F32, 4)[0].reason
     with pytest.raises(TypeError, match="multiples of 32"):
         plans(F32, 16, backend="hopper")
 

@@ -77,8 +77,10 @@ FUSED_RATES = Rates(
     spilling=2.08,
     swapped=0.0163,
 )  # Fitted to products with epilogues.
+# Where several products share a launch, each step looks up its arrays, and the blocks are never in step.
+SHARED_RATES = {"step": 0.17, "load": 0.0105, "crowded_load": 0, "uncached_load": 0, "straddling": 1.3}
+SHARED_RATES |= {"tile": 0.33, "memory": 0.33, "core_sharpness": 11.7}
 RESIDENT_ELEMENTS = 6 << 20
-_SHARED_LAUNCH = 1.0  # More than a launch for one product: tiles are looked up, and code is fetched for each member.
 _SHARED_PASS_ELEMENTS = 1 << 22
 _SIDES: tuple[Side, Side] = "lhs", "rhs"
 _IDLE_BYTES = 48 << 20  # Copying these takes about as long as the XLA back end's many small kernels.
@@ -122,7 +124,7 @@ def shared_microseconds(shares: Sequence[Share]) -> float:
     last = min(shares, key=lambda own: own.span)
     work = sum(own.waves * own.tile for own in shares) + (-waves % 1 - 1) * last.tile + last.span
     busy = _overlapped(RATES.memory_sharpness, max(work, *(own.span for own in shares)), memory)
-    return RATES.launch + _SHARED_LAUNCH + busy + copies
+    return RATES.launch + busy + copies
 
 
 def alone_microseconds(problem: Problem, config: Config, device: Device) -> float:
@@ -140,6 +142,7 @@ def suits_shared_pass(problem: Problem) -> bool:
 
 def share(problem: Problem, config: Config, device: Device, *, is_alone: bool = False) -> Share:
     p, c, r, g = problem, config, _rates(problem), Geometry(problem, config)
+    r = r if is_alone else r._replace(**SHARED_RATES)
     is_dense = not p.is_ragged
     row_tiles, height = _row_tiles(p, c)
     waves = row_tiles * schedule_for(p, c).col_tiles * c.cluster_size * c.split_k / device.cores
@@ -147,7 +150,7 @@ def share(problem: Problem, config: Config, device: Device, *, is_alone: bool = 
     lhs_cost, rhs_cost = (1 + r.straddling * (n % 8 == 0 and n % 64 != 0) for n in p.row_lengths[:2])
     load_kib = (lhs_cost * max(height, g.load_heights[0]) / c.cluster_n + rhs_cost * c.block_n / c.cluster_m) / 8
     drift = r.uncached_load * max(math.log2(p.k * p.n / RESIDENT_ELEMENTS), 0) if is_dense else r.drifting_load
-    load = load_kib * (r.load + (min(waves, 1) if is_alone else 1) * (r.crowded_load + drift))
+    load = load_kib * (r.load + min(waves, 1) * (r.crowded_load + drift))
     least = r.step + r.latency / (c.stages - 1 - c.pingpong + 0.5)
     step = _overlapped(r.core_sharpness, least, r.multiply * height * c.block_n / 1024, load)
     step *= 1 + r.paired_pingpong * (is_dense and c.pingpong and c.cluster_size > 1) + r.swapped * (is_dense and c.swap)

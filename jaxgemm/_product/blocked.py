@@ -22,6 +22,7 @@ from jaxgemm._product.options import Options
 from jaxgemm._product.spec import BLOCK, BLOCKS, GROUP, MATRIX, ROW, Labels, Spec, within, without
 from jaxgemm._schedules.groups import count_up_to, take
 
+_MAX_ROWS = MAX_EXTENT // 4  # A kernel may pad them to four times as many.
 _HEIGHT, _FREE = 0, 1  # The ragged product's labels for a group's rows, and for all that the dense arrays share.
 
 
@@ -45,9 +46,9 @@ class Blocked:
     def of(cls, spec: Spec, avals: Sequence[Any]) -> "Blocked":
         self = cls(spec, spec.sizes([aval.shape for aval in avals]))
         source = self._size(self._source_rows)
-        if max(self._rows, source, self._groups * self._height) > MAX_EXTENT:
+        if max(self._rows, source, self._groups * self._height) > _MAX_ROWS:
             raise ValueError(
-                f"a block-sparse product takes at most {MAX_EXTENT} rows or columns in all its matrices, and as "
+                f"a block-sparse product takes at most {_MAX_ROWS} rows or columns in all its matrices, and as "
                 f"many in all their stored blocks, got operands of shapes {avals[0].shape} and {avals[1].shape}"
             )
         return self

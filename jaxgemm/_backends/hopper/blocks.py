@@ -4,6 +4,7 @@ They arrive transposed into the layout of a ragged product. Transposing them bac
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,8 +12,25 @@ import jax.numpy as jnp
 
 from jaxgemm._backends.hopper.geometry import TMA_ALIGNMENT, in_runs, is_tf32, run_step
 from jaxgemm._core.gathered import Gathered
-from jaxgemm._core.integers import div
+from jaxgemm._core.integers import cdiv, div
 from jaxgemm._core.problem import Problem
+
+
+def with_padded_runs(
+    p: Problem, factors: Sequence[Gathered], bounds: jax.Array
+) -> tuple[Problem, Any, list[jax.Array]]:
+    """See `pads_runs`."""
+    assert p.blocking
+    run, whole = p.blocking.run, cdiv(p.blocking.run, run_step(p)) * run_step(p)
+
+    def padded(x: Gathered) -> Gathered:
+        (_, rows, width), firsts = x.source.shape, x.tokens[::run, None]
+        source = jnp.pad(x.source, ((0, 0), (0, -rows % run), (0, 0))).reshape(-1, run, width)
+        tokens = jnp.where(firsts < 0, -1, div(firsts, run) * whole + jnp.arange(whole, dtype=jnp.int32))
+        return Gathered(jnp.pad(source, ((0, 0), (0, whole - run), (0, 0))).reshape(1, -1, width), tokens.ravel(), None)
+
+    p = dataclasses.replace(p, k=p.k // run * whole, blocking=p.blocking._replace(run=whole))
+    return p, list(map(padded, factors)), [div(bounds, run) * whole]
 
 
 def as_held(p: Problem, lhs: Gathered, rhs: Any) -> tuple[Problem, list[jax.Array], jax.Array]:

@@ -19,6 +19,7 @@ SLAB = 64  # Rows of one wgmma instruction.
 PANEL_BYTES = 128  # Width of the swizzle, and so of every TMA copy.
 TMA_ALIGNMENT = 16  # TMA needs every row of an array to start on a multiple of these bytes.
 GATHERED_ROWS = 16  # Of a panel, which a warpgroup copies with one instruction.
+LEAST_TF32_RUN = 8  # Padded to a step, it is four times as long.
 CONSUMERS = 2
 MAX_CLUSTER = 2
 MAX_STAGES = 16  # An array of barriers holds 32, and ping-pong takes two per stage.
@@ -64,7 +65,15 @@ def run_step(problem: Problem) -> int:
 
 def in_runs(problem: Problem) -> bool:
     """Whether gathered rows come in runs that are long enough for TMA. Otherwise threads copy them."""
-    return problem.run is not None and problem.run % run_step(problem) == 0
+    return problem.run is not None and (problem.run % run_step(problem) == 0 or pads_runs(problem))
+
+
+def pads_runs(problem: Problem) -> bool:
+    """Threads cannot gather along a minor K, which tf32 needs. So XLA fills each run up to whole steps with zeros."""
+    run = problem.run or 0
+    return (
+        is_tf32(problem) and problem.structure == "ragged_k" and run >= LEAST_TF32_RUN and run % block_k(problem) != 0
+    )
 
 
 def masks_k(problem: Problem) -> bool:

@@ -13,6 +13,7 @@ from jaxgemm._backends.hopper.geometry import (
     F16,
     F32,
     GATHERED_ROWS,
+    LEAST_TF32_RUN,
     MAX_CLUSTER,
     SLAB,
     TMA_ALIGNMENT,
@@ -51,7 +52,7 @@ def why_not_problem(problem: Problem) -> str | None:
         return (
             _RESCALED
             if needs_rescaling(p)
-            else "in tf32, a block's and the matrix's summed axes must be multiples of 32"
+            else f"in tf32, a block's and the matrix's summed axes need a common divisor of at least {LEAST_TF32_RUN}"
         )
     if max(p.m, p.n, p.k + p.groups * BLOCK_K * is_tf32(p), p.batch * p.groups) > MAX_EXTENT:
         return f"the kernels take axes of at most {MAX_EXTENT} elements"

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxgemm._backends.hopper import blocks, copies, packs, rescale, tables
-from jaxgemm._backends.hopper.geometry import Geometry, kernel_ports, needs_rescaling
+from jaxgemm._backends.hopper.geometry import Geometry, kernel_ports, needs_rescaling, pads_runs
 from jaxgemm._backends.hopper.launch import Factors, launch, launch_alone
 from jaxgemm._core.config import Config
 from jaxgemm._core.epilogue import Port
@@ -69,6 +69,8 @@ def _staged(
         rhs, rhs_places = packs.packed(problem.members, "rhs", factors[1::2])
         staged = Problem.of_members(list(map(copies.as_read, problem.members)))
         return staged, Factors(lhs, rhs, places=(lhs_places, rhs_places)), bounds
+    if pads_runs(problem):
+        problem, factors, bounds = blocks.with_padded_runs(problem, factors, *bounds)
     if problem.blocking:
         problem, factors, tokens = blocks.as_held(problem, *factors)
     terms = [copies.factors(problem, x, ws, bounds) for x, *ws in evenly(list(map(source_of, factors)), problem.terms)]
