@@ -1,4 +1,4 @@
-"""Fast dense, ragged and block-sparse matrix products for JAX, with fused epilogues and expert layers."""
+"""Fast dense, ragged, grouped and block-sparse matrix products for JAX, with fused epilogues and expert layers."""
 
 from jaxgemm import blas
 from jaxgemm._core.config import Config

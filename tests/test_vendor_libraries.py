@@ -185,6 +185,8 @@ def grouped(v):
         return Want(out)
 
     return {
+        "Each problem its own sizes and batch": [Want(v.xb @ v.wb), Want(v.xt @ v.c)],
+        "Its own C, alpha and beta": [Want(v.alpha * v.x @ v.w + v.beta * v.c), Want(v.xt @ v.c + v.s * v.w)],
         "Sizes": Want(p),
         "Alpha and bias per group": per_group(lambda g: v.alphas[g] * p + v.c + v.biases[g]),
         "act0 and act1 per group": per_group(lambda g: np.maximum(v.los[g], np.minimum(p, v.his[g]))),
@@ -285,7 +287,8 @@ ON_THE_KERNEL = [
 
 def names_for(row, **options):
     names = {"jax": jax, "jnp": jnp, "blas": jaxgemm.blas, **SCALARS}
-    names |= {name: functools.partial(getattr(jaxgemm, name), **options) for name in ("gemm", "matmul", "ragged_dot")}
+    products = "gemm", "matmul", "grouped_matmul", "ragged_dot"
+    names |= {name: functools.partial(getattr(jaxgemm, name), **options) for name in products}
     used = ARRAYS.keys() & re.findall(r"\w+", EXPRESSIONS[row])
     names |= {name: jnp.array(ARRAYS[name]) for name in used}
     names |= {f"{name}s": list(ARRAYS[f"{name}b"]) for name in "xwc"}
