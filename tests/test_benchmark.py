@@ -151,6 +151,13 @@ def test_sparse_workloads(tmp_path, name):
     assert status == 0 and case["jaxgemm"]["microseconds"] > 0 and case["jaxgemm"]["error"] < 0.01
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["grouped", "grouped-gelu"])
+def test_grouped_workloads(tmp_path, name):
+    status, (case,) = run(tmp_path, f"{name}:3x8x16x32+grad", against=["jax"])
+    assert status == 0 and case["jaxgemm"]["error"] < 0.02 and case["jax"]["microseconds"] > 0
+
+
 def test_moe_workload(tmp_path, capsys):
     status, (case,) = run(tmp_path, "moe-gpt-oss:32x64x32x4x2+grad", against=["jaxgemm-unfused"])
     assert status == 0

@@ -9,6 +9,7 @@ import pytest
 
 import jaxgemm
 from jaxgemm import Config
+from jaxgemm._backends.hopper.geometry import Geometry
 from tests.oracle import APPROXIMATE, BF16, F16, F32, assert_close, assert_like, eighths, normal, with_gradients
 
 slow = pytest.mark.slow
@@ -198,6 +199,19 @@ def test_the_same_bits_twice_and_in_a_gradient(hopper, wanted):
 
     for first, second, third in zip(f(ws[:wanted]), f(ws[:wanted]), jax.vjp(f, ws[:wanted])[0], strict=True):
         assert first.tobytes() == second.tobytes() == third.tobytes()
+
+
+def test_a_gradient_of_some_products_keeps_the_order_of_all_sums():
+    def forward(differentiate, xs, ws):
+        def f(w):
+            return jaxgemm.grouped_matmul(xs, [w, *ws[1:]], epilogue=lambda z: jnp.tanh(z).sum(0))
+
+        return jax.vjp(f, ws[0]) if differentiate else f(ws[0])
+
+    arrays = factors([(64, 256, 256), (256, 1024, 256), (16, 64, 64)], make=struct)
+    alone, under = (jaxgemm.explain(functools.partial(forward, own), *arrays, device="h100") for own in (False, True))
+    assert (len(alone), len(under)) == (1, 2)
+    assert len({Geometry(plan.problem, plan.config).summing_order for plan in alone + under}) == 1
 
 
 def test_small_products_share_a_launch_and_so_do_their_gradients():

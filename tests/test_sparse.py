@@ -371,8 +371,8 @@ def test_plans():
     assert found == {("ragged_m", 32, "hopper"), ("ragged_k", 64, "hopper")}
     assert {plan.backend for plan in plans(F32)} == {"hopper"}
     assert plans(F32, 16)[0].config and "common divisor of at least 8" in plans(F32, 4)[0].reason
-    with pytest.raises(TypeError, match="multiples of 32"):
-        plans(F32, 16, backend="hopper")
+    with pytest.raises(TypeError, match="common divisor"):
+        plans(F32, 4, backend="hopper")
 
 
 MATRIX, X = sparse((12, 20), (4, 8)), np.ones((20, 4), BF16)

@@ -29,26 +29,30 @@ def together(function: Callable[..., T], *args: Any) -> T:
     return merged(grouped_p, function, *args)
 
 
-def by_stage(stages: Sequence[Stage], flat: Sequence[T]) -> list[list[T]]:
+def _by_stage(stages: Sequence[Stage], flat: Sequence[T]) -> list[list[T]]:
     return grouped(flat, [len(stage.labels.flat) for stage in stages])
+
+
+def members_of(stages: Sequence[Stage], flat: Sequence[Any]) -> list[planning.Member]:
+    return list(map(planning.Member, stages, _by_stage(stages, flat)))
 
 
 def _each(stages: Sequence[Stage], arrays: Sequence[T], results: Sequence[Any]) -> Iterator[Any]:
     """Each stage, with something about its arrays and something about its results."""
-    return zip(stages, by_stage(stages, arrays), grouped(results, [len(own.results) for own in stages]), strict=True)
+    return zip(stages, _by_stage(stages, arrays), grouped(results, [len(own.results) for own in stages]), strict=True)
 
 
 def _apart(*arrays: jax.Array, stages: Sequence[Stage]) -> list[jax.Array]:
-    return [x for stage, own in zip(stages, by_stage(stages, arrays), strict=True) for x in fused([stage], *own)]
+    return [x for stage, own in members_of(stages, arrays) for x in fused([stage], *own)]
 
 
 def _abstract_eval(*avals: Any, stages: Sequence[Stage]) -> list[Any]:
-    return [x for stage, own in zip(stages, by_stage(stages, avals), strict=True) for x in stage.result_avals(own)]
+    return [x for stage, own in members_of(stages, avals) for x in stage.result_avals(own)]
 
 
 def _linearize(stages: Sequence[Stage], arrays: Sequence[Any], wanted: Sequence[bool]) -> tuple[Any, Partial]:
     def forward(members: Sequence[Any]) -> list[Any]:
-        each = zip(stages, members, by_stage(stages, wanted), strict=True)
+        each = zip(stages, members, _by_stage(stages, wanted), strict=True)
         return [linear.linearize([stage], own, flags) for stage, own, flags in each]
 
     def backward(pulls: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
@@ -58,7 +62,7 @@ def _linearize(stages: Sequence[Stage], arrays: Sequence[Any], wanted: Sequence[
             for x in (pull(own) if any(flags) and any(ct is not None for ct in own) else [None] * len(flags))
         ]
 
-    results, pulls = zip(*together(forward, by_stage(stages, arrays)), strict=True)
+    results, pulls = zip(*together(forward, _by_stage(stages, arrays)), strict=True)
     return [x for own in results for x in own], Partial(functools.partial(together, backward), pulls)
 
 
@@ -76,7 +80,7 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, stages: Sequence[Stage])
 
 
 def _batch(axis: Any, arrays: Sequence[Any], dims: Sequence[int | None], *, stages: Sequence[Stage]) -> Any:
-    own_dims = by_stage(stages, dims)
+    own_dims = _by_stage(stages, dims)
     places = [0 if any(dim is not None for dim in own) else None for own in own_dims]
     out_dims = [place for stage, place in zip(stages, places, strict=True) for _ in stage.results]
     mapped = jax.vmap(lambda *xs: tuple(_apart(*xs, stages=stages)), tuple(dims), tuple(out_dims), axis_size=axis.size)
@@ -96,7 +100,7 @@ def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
 
 def _lower(platform: str, ctx: Any, *operands: Any, stages: Sequence[Stage]) -> Any:
     def compute(target: Target, *flat: jax.Array) -> list[Any]:
-        members = list(map(planning.Member, stages, by_stage(stages, flat)))
+        members = members_of(stages, flat)
         results: dict[int, Any] = {}
         for indices, plan in planning.launches(members, target):
             results |= dict(

@@ -13,9 +13,10 @@ from jax.typing import ArrayLike
 from jaxgemm._backends.hopper.limits import MAX_EXTENT
 from jaxgemm._core.integers import cdiv
 from jaxgemm._ops import arguments
+from jaxgemm._product.blocked import places_of
 from jaxgemm._product.options import standard_promotion, sum_dtype
 from jaxgemm._product.sharding import replicated
-from jaxgemm._schedules.groups import clip_to_int32, group_bounds, group_of_rows
+from jaxgemm._schedules.groups import clip_to_int32, group_bounds
 
 Direction = Literal["row", "column"]
 _LEAVES = "blocks", "indices", "indptr"
@@ -173,7 +174,7 @@ class BlockSparse:
             whole = jnp.zeros((*grid, *self.block_shape), wide).at[*places.T].add(blocks.astype(wide), mode="drop")
             return whole.swapaxes(1, 2).reshape(_rounded_up(self.shape, self.block_shape))
 
-        whole = jnp.vectorize(scatter, signature="(n,r,c),(n,two)->(m,k)")(replicated(self.blocks), self.places())
+        whole = jnp.vectorize(scatter, signature="(n,r,c),(n,two)->(m,k)")(replicated(self.blocks), self._places())
         return whole[..., : self.shape[0], : self.shape[1]].astype(self.dtype)
 
     def to_scipy(self) -> Any:
@@ -189,13 +190,17 @@ class BlockSparse:
         return values, matrix.indices + index_base, matrix.indptr + index_base
 
     @standard_promotion()
-    def places(self) -> jax.Array:
-        """Each block's row and column in the grid, as `[..., capacity, 2]`. An ignored block lies just past it."""
+    def safe_pattern(self) -> jax.Array:
+        """`indptr` and then `indices` in one array, within range. An ignored block's column is just past the grid."""
         self._check_arrays()
         capacity, (down, across) = self.indices.shape[-1], self.grid
         bounds = group_bounds(jnp.diff(clip_to_int32(replicated(self.indptr), 0, capacity)), capacity, down)
         cols = clip_to_int32(replicated(self.indices), -1, across)
-        return jnp.stack([group_of_rows(bounds, capacity), jnp.where(cols < 0, across, cols)], -1)
+        return jnp.concatenate([bounds, jnp.where(cols < 0, across, cols)], -1)
+
+    def _places(self) -> jax.Array:
+        """Each block's row and column in the grid, as `[..., capacity, 2]`."""
+        return jnp.stack(places_of(self.safe_pattern(), self.grid[0]), -1)
 
     def _check_arrays(self) -> None:
         """Raises if the arrays do not fit together, as they may not after a `jax.tree.map`."""
@@ -245,7 +250,7 @@ class BlockSparse:
     def _padded_scipy(self) -> Any:
         if self.blocks.ndim > 3:
             raise ValueError(f"only one matrix can be converted, got a stack of shape {self.blocks.shape[:-3]}")
-        (blocks, indices, indptr), places = map(np.array, jax.tree.leaves(self)), np.asarray(self.places())
+        (blocks, indices, indptr), places = map(np.array, jax.tree.leaves(self)), np.asarray(self._places())
         _check_pattern(indices, indptr, self.grid[1])
         rows, cols = (places[:, i, None] * n + np.arange(n) < self.shape[i] for i, n in enumerate(self.block_shape))
         blocks[~(rows[:, :, None] & cols[:, None])] = 0

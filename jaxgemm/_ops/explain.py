@@ -11,7 +11,7 @@ from jax.interpreters import partial_eval
 from jaxgemm._core.device import Device, as_device
 from jaxgemm._fused import planning, summed
 from jaxgemm._fused.gathered import arrays_of, gathered_p
-from jaxgemm._fused.grouped import by_stage, grouped_p
+from jaxgemm._fused.grouped import grouped_p, members_of
 from jaxgemm._fused.primitive import fused_p, in_parts
 from jaxgemm._fused.summed import summed_p
 from jaxgemm._planning.planner import Plan
@@ -51,8 +51,7 @@ def _plans(jaxpr: Any, device: Device) -> Iterator[Plan]:
             arrays = arrays_of(avals, params["factor"])
             yield from planning.plans(params["stages"][0], _target(avals, device), arrays)
         elif primitive is grouped_p:
-            members = list(map(planning.Member, params["stages"], by_stage(params["stages"], avals)))
-            yield from planning.plans_together(members, _target(avals, device))
+            yield from planning.plans_together(members_of(params["stages"], avals), _target(avals, device))
         elif primitive is summed_p and (found := summed.plan(target=_target(avals, device), avals=avals, **params)):
             yield found
         elif parts or primitive in MEANINGS:

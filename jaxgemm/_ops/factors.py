@@ -32,17 +32,17 @@ class Factors(NamedTuple):
         arrays, pattern = [], []
         for side, x, axes in zip(("lhs", "rhs"), operands, shared, strict=True):
             if isinstance(x, BlockSparse):
-                places = x.places()
-                pattern = [lax.squeeze(places, axes if places.ndim > 2 else ())]
-                spec, x = _with_blocks(spec, side, x, pattern[0].ndim - 2), x.blocks
+                own = x.safe_pattern()
+                pattern = [lax.squeeze(own, axes if own.ndim > 1 else ())]
+                spec, x = _with_blocks(spec, side, x, pattern[0].ndim - 1), x.blocks
             arrays.append(lax.squeeze(x, axes))
         return cls(spec, arrays, pattern)
 
     def sampled(self, pattern: BlockSparse, stack: tuple[int, ...]) -> "Factors":
         """The same with a block-sparse result. `stack` is empty if all its matrices share the pattern."""
-        places = pattern.places()
+        own = pattern.safe_pattern()
         spec = _with_blocks(self.spec, "out", pattern, len(stack))
-        return Factors(spec, self.arrays, [jnp.broadcast_to(places, stack + places.shape[-2:])])
+        return Factors(spec, self.arrays, [jnp.broadcast_to(own, stack + own.shape[-1:])])
 
 
 def _labelled(

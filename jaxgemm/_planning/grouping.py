@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from jaxgemm._backends.hopper import limits
-from jaxgemm._backends.hopper.geometry import needs_rescaling
+from jaxgemm._backends.hopper.geometry import SLAB, needs_rescaling
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
+from jaxgemm._core.integers import cdiv
 from jaxgemm._core.problem import Problem
 from jaxgemm._planning import cost, planner
 from jaxgemm._planning.candidates import candidates
@@ -17,7 +18,8 @@ from jaxgemm._planning.planner import Backend, Plan
 # Which products it computes, and how.
 Launch = tuple[tuple[int, ...], Plan]
 
-_MARGIN = 1.1  # By which a shared launch must seem faster, since both times are estimates.
+_MARGIN = 1.12  # By which a shared launch must seem faster, since both times are estimates.
+_STRADDLING = 1.2  # On rows that do not start on cache lines, cuBLAS may lose far less than the kernel.
 
 
 @functools.lru_cache(maxsize=256)
@@ -26,7 +28,8 @@ def plan_launches(
 ) -> list[Launch]:
     """Plans dense products. One that is in no launch is left to run alone.
 
-    That choice can change a result's bits, so like those of `plan_fused` it ignores the epilogues.
+    That choice can change a result's bits, as can the order of an epilogue's sums. So like those of `plan_fused`,
+    they ignore what a gradient adds to some epilogues, which only divides a set into more launches.
     """
     if backend == "xla" or (config and config.split_k > 1):
         return []
@@ -35,14 +38,19 @@ def plan_launches(
         for i, problem in enumerate(problems)
         if _may_join(problem, device, partitioned)
     }
-    launches: list[Launch] = []
-    for alike in _by_kind(plain, lambda i: _kind(plain[i])):
-        for chosen in [alike] if backend else _worthwhile({i: plain[i] for i in alike}, device):
-            for indices in _fitting(problems, chosen):
-                group = Problem.of_members([problems[i] for i in indices])
-                if found := planner.plan_group(group, device, config):
-                    launches.append((indices, found))
-    return launches
+    sets = [
+        alike
+        for same in _by_kind(plain, plain)
+        for chosen in ([same] if backend else _worthwhile({i: plain[i] for i in same}, device))
+        for alike in _by_kind(chosen, {i: planner.with_only_sums(problems[i]) for i in chosen})
+        if len(alike) > 1
+    ]
+    plans = (
+        (indices, planner.plan_group(_group(problems, indices), _group(problems, alike), device, config))
+        for alike in sets
+        for indices in _fitting(problems, alike)
+    )
+    return [(indices, plan) for indices, plan in plans if plan]
 
 
 @functools.lru_cache(maxsize=256)
@@ -52,7 +60,7 @@ def plan_launches_alone(
     """The same for epilogues with no product."""
     configs = {i: planner.config_alone(problem, device, backend, partitioned) for i, problem in enumerate(problems)}
     small = [i for i, config in configs.items() if config and (backend or cost.suits_shared_pass(problems[i]))]
-    groups = {own: Problem.of_members([problems[i] for i in own]) for own in _fitting(problems, small) if len(own) > 1}
+    groups = {own: _group(problems, own) for own in _fitting(problems, small) if len(own) > 1}
     why = "these epilogues share a launch"
     return [(own, Plan(group, "hopper", configs[own[0]], "rule", why)) for own, group in groups.items()]
 
@@ -84,20 +92,29 @@ def _worthwhile(problems: dict[int, Problem], device: Device) -> Iterator[list[i
 
 @functools.lru_cache(maxsize=4096)
 def _microseconds_alone(problem: Problem, device: Device) -> float:
-    return cost.alone_microseconds(problem, planner.fastest(problem, device, candidates(problem, device)), device)
+    time = cost.alone_microseconds(problem, planner.fastest(problem, device, candidates(problem, device)), device)
+    m, n, k = (cdiv(size, SLAB) * SLAB for size in (problem.m, problem.n, problem.k))
+    even = dataclasses.replace(problem, m=m, n=n, k=k)
+    if even == problem or not cost.is_aligned(problem):
+        return time
+    return min(time, _STRADDLING * _microseconds_alone(even, device))
 
 
 def _fitting(problems: Sequence[Problem], indices: Iterable[int]) -> Iterator[tuple[int, ...]]:
     """Divides products into even launches of one kind, which each take no more arrays than a kernel can."""
-    for alike in _by_kind(indices, lambda i: _kind(problems[i])):
+    for alike in _by_kind(indices, problems):
         count = -(-len(alike) // limits.max_members(problems[alike[0]]))
         yield from (tuple(alike[first::count]) for first in range(count))
 
 
-def _by_kind(indices: Iterable[int], kind: Callable[[int], Hashable]) -> list[list[int]]:
+def _group(problems: Sequence[Problem], indices: Iterable[int]) -> Problem:
+    return Problem.of_members([problems[i] for i in indices])
+
+
+def _by_kind(indices: Iterable[int], problems: Mapping[int, Problem] | Sequence[Problem]) -> list[list[int]]:
     found = collections.defaultdict(list)
     for i in indices:
-        found[kind(i)].append(i)
+        found[_kind(problems[i])].append(i)
     return list(found.values())
 
 

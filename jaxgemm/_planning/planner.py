@@ -121,7 +121,7 @@ def plan_fused(
     fitting = list(candidates(problem, device))
     if not fitting:
         return apart("its arrays do not fit in shared memory")
-    best = fastest(problem, device, _in_fixed_order(problem, device, fitting))
+    best = fastest(problem, device, _in_fixed_order(problem, device, fitting, problem))
     return Plan(problem, "hopper", best, "model", "the kernel applies the epilogue")
 
 
@@ -157,14 +157,14 @@ def plan_sum(term: Problem, device: Device, backend: Backend | None, partitioned
     return Plan(problem, "hopper", best, "model", "the kernel sums two products in one pass")
 
 
-def plan_group(problem: Problem, device: Device, config: Config | None) -> Plan | None:
-    """Plans a grouped problem, unless its epilogue's arrays do not fit."""
+def plan_group(problem: Problem, whole: Problem, device: Device, config: Config | None) -> Plan | None:
+    """Plans some members of the `whole` as one launch, unless its epilogue's arrays do not fit."""
     if config:
         check_hopper(problem, config)
         return Plan(problem, "hopper", config, "caller", "this config was asked for")
     if not (fitting := list(candidates(problem, device))):
         return None
-    best = fastest(problem, device, _in_fixed_order(problem, device, fitting) if problem.epilogue else fitting)
+    best = fastest(problem, device, _in_fixed_order(problem, device, fitting, whole))
     return Plan(problem, "hopper", best, "model", "these products share a launch")
 
 
@@ -172,15 +172,20 @@ def without_epilogue(problem: Problem) -> Problem:
     return dataclasses.replace(problem, epilogue=None, out_dtype=operand_dtype(problem))
 
 
-def _in_fixed_order(problem: Problem, device: Device, configs: list[Config]) -> list[Config]:
-    """The configs that add up an epilogue's sums as would be best if it wrote nothing else."""
-    assert problem.epilogue
+def with_only_sums(problem: Problem) -> Problem:
+    """Without the results that a gradient may add to its epilogue, or the arithmetic for them."""
+    if not problem.epilogue:
+        return problem
     sums = tuple(port for port in problem.epilogue.results if port.reduction == "sum")
-    if not sums:
-        return configs
     epilogue = dataclasses.replace(problem.epilogue, program=Program.identity(), results=sums)
-    members = tuple(dataclasses.replace(own, epilogue=epilogue) for own in problem.members)
-    least = dataclasses.replace(problem, epilogue=epilogue, members=members)
+    return dataclasses.replace(problem, epilogue=epilogue, members=tuple(map(with_only_sums, problem.members)))
+
+
+def _in_fixed_order(problem: Problem, device: Device, configs: list[Config], like: Problem) -> list[Config]:
+    """The configs that add up an epilogue's sums as would be best for `like`, if that wrote nothing else."""
+    least = with_only_sums(like)
+    if not (least.epilogue and least.epilogue.results):
+        return configs
     order = Geometry(least, fastest(least, device, candidates(least, device))).summing_order
     return [config for config in configs if Geometry(problem, config).summing_order == order] or configs
 

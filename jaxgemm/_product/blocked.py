@@ -20,7 +20,7 @@ from jaxgemm._core.problem import Blocking
 from jaxgemm._product.layout import Folding, folded, unfolded
 from jaxgemm._product.options import Options
 from jaxgemm._product.spec import BLOCK, BLOCKS, GROUP, MATRIX, ROW, Labels, Spec, within, without
-from jaxgemm._schedules.groups import count_up_to, take
+from jaxgemm._schedules.groups import count_up_to, group_of_rows, largest_first, take
 
 _MAX_ROWS = MAX_EXTENT // 4  # A kernel may pad them to four times as many.
 _HEIGHT, _FREE = 0, 1  # The ragged product's labels for a group's rows, and for all that the dense arrays share.
@@ -76,13 +76,16 @@ class Blocked:
         return [*factors, jax.ShapeDtypeStruct((self._groups + 1,), jnp.int32)]
 
     def walk(self, pattern: jax.Array) -> Walk:
-        lines, places = (self._by_block(pattern[..., i], self.spec.operands[2][:-1]) for i in self._axes)
+        both = places_of(pattern, cdiv(self.sizes[MATRIX[0]], self.sizes[BLOCKS[1]]))
+        lines, places = (self._by_block(both[i], (*self.spec.bounds, BLOCK)) for i in self._axes)
         count, length = self._lines, self._length
-        groups = jnp.where(lines < count, self._matrices(self._grouped) * count + lines, self._groups)
         rows = self._rows_of(places)
-        is_inside = (places[:, None] < cdiv(length, self._run)) & (rows < length) & (lines[:, None] < count)
+        is_inside = (places[:, None] < cdiv(length, self._run)) & (rows < length)
         tokens = jnp.where(is_inside, self._matrices(self._gathered)[:, None] * length + rows, -1)
-        order = jnp.argsort(groups).astype(jnp.int32) if self._axes[0] or self._stacked else None
+        if not (self._axes[0] or self._stacked):
+            return Walk(None, self._run * pattern[: count + 1], tokens, lines)
+        groups = jnp.where(lines < count, self._matrices(self._grouped) * count + lines, self._groups)
+        order = largest_first(-groups)
         groups, tokens, lines = (_in_order(x, order) for x in (groups, tokens, lines))
         bounds = self._run * count_up_to(groups, jnp.arange(-1, self._groups, dtype=jnp.int32))
         return Walk(order, bounds, tokens, lines)
@@ -108,9 +111,11 @@ class Blocked:
     def unfold(self, out: jax.Array, walk: Walk) -> jax.Array:
         if not self._is_sampled:
             return self.from_groups(out, self.spec.out)
-        rows = walk.lines[:, None, None] * self._height + jnp.arange(self._height, dtype=jnp.int32)
-        is_inside = (walk.tokens[..., None] >= 0) & (rows < self.sizes[MATRIX[0]])
-        out = jnp.where(is_inside, out.reshape(is_inside.shape), jnp.zeros((), out.dtype))
+        is_inside = walk.tokens[..., None] >= 0
+        if self.sizes[MATRIX[0]] % self._height:
+            rows = walk.lines[:, None, None] * self._height + jnp.arange(self._height, dtype=jnp.int32)
+            is_inside &= rows < self.sizes[MATRIX[0]]
+        out = jnp.where(is_inside, out.reshape(*walk.tokens.shape, self._height), jnp.zeros((), out.dtype))
         out = out if walk.order is None else _in_order(out, jnp.argsort(walk.order))
         return unfolded(out, self._block_axes, self.spec.out, self.sizes)
 
@@ -224,6 +229,12 @@ class Blocked:
 
     def _size(self, labels: Labels) -> int:
         return math.prod(self.sizes[label] for label in labels)
+
+
+def places_of(pattern: jax.Array, down: int) -> tuple[jax.Array, jax.Array]:
+    """Each block's row and column, in a grid of `down` rows. A spare block's row is just past it."""
+    cols = pattern[..., down + 1 :]
+    return group_of_rows(pattern[..., : down + 1], cols.shape[-1]), cols
 
 
 def _in_order(x: jax.Array, order: jax.Array | None) -> jax.Array:

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
+from jaxgemm._core.integers import cdiv
+
 Labels = tuple[int, ...]
 DotDimensions = tuple[tuple[Labels, Labels], tuple[Labels, Labels]]
 
@@ -11,8 +13,8 @@ ROW = -1  # The ragged axis. Two of the three arrays have it.
 GROUP = -2  # The third has this instead, and each row meets only its own group.
 GATE = -3  # Next to the last axis or after it, and of length 2: an epilogue sees both elements at once.
 # A block-sparse array has `BLOCKS`: its stored blocks, and their rows and columns. Each of the other two
-# arrays has one of the axes of its `MATRIX`. The pattern gives each block a `PLACE` along both.
-BLOCK, PLACE = -4, -9
+# arrays has one of the axes of its `MATRIX`. The `PATTERN` has the block rows' bounds, then the blocks' columns.
+BLOCK, PATTERN = -4, -9
 BLOCKS, MATRIX = (BLOCK, -5, -6), (-7, -8)
 
 _SPELLINGS = dict(zip((ROW, GROUP, GATE, *BLOCKS, *MATRIX), "RG2BIJMK", strict=True))
@@ -50,7 +52,7 @@ class Spec:
     def indices(self) -> list[Labels]:
         """The labels of the bounds or the pattern, unless it is dense."""
         if self.sparse:
-            return [(*self.bounds, BLOCK, PLACE)]
+            return [(*self.bounds, PATTERN)]
         return [(*self.bounds, GROUP)] * bool(within(self.lhs + self.rhs + self.out, (ROW, GROUP)))
 
     @property
@@ -80,6 +82,8 @@ class Spec:
         pairs = zip(labels or self.operands, shapes, strict=True)
         sizes = {label: size for own, shape in pairs for label, size in zip(own, shape, strict=True)}
         sizes |= dict(zip(MATRIX + BLOCKS[1:], self.sparse, strict=False))
+        if PATTERN in sizes:
+            sizes[BLOCK] = sizes[PATTERN] - 1 - cdiv(sizes[MATRIX[0]], sizes[BLOCKS[1]])
         return sizes | {GROUP: sizes[GROUP] - 1} if GROUP in sizes else sizes  # The bounds have one more.
 
     def __repr__(self) -> str:

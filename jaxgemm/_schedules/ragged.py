@@ -19,6 +19,7 @@ from jaxgemm._schedules.tile import Schedule, Table, Tile
 _COUNT = (0, len(Tile._fields))
 COUNTER = (0, len(Tile._fields) + 1)  # A zero, which a kernel may count up.
 COLUMNS = len(Tile._fields) + 2
+_ONE_WAVE = 128  # Blocks that all start at once, so that their order is not worth two launches.
 
 
 class _Tabulated(Schedule):
@@ -126,7 +127,7 @@ class RaggedK(_Tabulated):
     def _tiles(self, bounds: jax.Array, index: jax.Array) -> tuple[Tile, Int]:
         starts, sizes = bounds[:, :-1].ravel(), jnp.diff(bounds).ravel()
         rank, row, col = (self._by_bands if self.problem.run else self._by_groups)(index)
-        out = take(largest_first(sizes), rank)
+        out = take(largest_first(sizes), rank) if self.max_count * self.config.cluster_size > _ONE_WAVE else rank
         tiles = self._matrix_tile(row, col, div(out, self.problem.groups), out, take(starts, out), take(sizes, out))
         return tiles, self.row_tiles * self.col_tiles
 
