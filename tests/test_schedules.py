@@ -8,6 +8,7 @@ import jaxgemm
 from jaxgemm import Config, Problem
 from jaxgemm._backends import xla
 from jaxgemm._core.device import Device
+from jaxgemm._core.problem import Blocking
 from jaxgemm._schedules import schedule_for
 from jaxgemm._schedules.groups import count_up_to, group_bounds
 from tests import oracle
@@ -56,6 +57,17 @@ def test_dead_rows_that_nothing_reads_get_no_tiles():
 def test_bounds_do_not_wrap(rows):
     sizes = np.array([7, 2**31 - 1, -4, 2**31 - 1, 2**31 - 1, 2**31 - 1, 3], np.int32)
     assert group_bounds(sizes, rows, 7).tolist() == [0, 7] + [rows] * 6
+
+
+def test_long_block_rows_cross_all_bands_first():
+    sizes = 64 * np.int32([1, 90, 0, 2, 80, *[3] * 25])
+    problem = Problem("ragged_k", 128, 1100, int(sizes.sum()), *DTYPES, groups=30, blocking=Blocking(64))
+    tiles = tiles_of(problem, Config(64, 128, raster_width=2), group_bounds(sizes[None], problem.k, 30))
+    writes = np.zeros((30, 2, 9), int)
+    np.add.at(writes, (tiles.out, tiles.row // 64, tiles.col // 128), 1)
+    np.testing.assert_array_equal(writes, 1)
+    np.testing.assert_array_equal(tiles.k_size, sizes[tiles.out])
+    assert set(tiles.out[: 2 * 2 * 9]) == {1, 4} and set(tiles.col[36 : 36 + 28 * 2 * 2]) == {0, 128}
 
 
 def test_counting_many_values_takes_no_loop():

@@ -359,6 +359,22 @@ def test_memory_follows_the_stored_blocks():
     assert jax.jit(step).lower(matrix, x).compile().memory_analysis().temp_size_in_bytes < 2**28  # Dense is 2^35.
 
 
+@pytest.mark.parametrize("block, k, parts", [(32, 8192, 4), (32, 1024, 1), (128, 8192, 1)])
+def test_small_sampled_blocks_sum_k_in_parts_that_fit_the_cache(block, k, parts):
+    def f(a, blocks, indices, indptr):
+        return jaxgemm.sampled_matmul(a, a, BlockSparse(blocks, indices, indptr, shape=(8192, 8192)), trans_b=True)
+
+    shapes = (8192, k), (2**24 // block**2, block, block), (2**24 // block**2,), (8192 // block + 1,)
+    (plan,) = jaxgemm.explain(f, *map(jax.ShapeDtypeStruct, shapes, [BF16, BF16, np.int32, np.int32]), device="h100")
+    assert plan.config.split_k == parts
+
+
+@slow
+def test_sampled_in_parts(hopper):
+    config = Config(256, 64, pingpong=True, swap=True, row_step=32, split_k=3)
+    check_sampled(sparse((330, 1100), (32, 32)), eighths(1, 330, 520), eighths(2, 520, 1100), config=config)
+
+
 def test_plans():
     def plans(dtype, cols=32, **options):
         matrix, x = sparse((256, 256), (64, cols), dtype=dtype), np.ones((256, 512), dtype)

@@ -22,6 +22,7 @@ class Blocking(NamedTuple):
     """
 
     run: int
+    source_rows: int = 0
     turned_blocks: bool = False
     turned_source: bool = False
     turned_groups: bool = False
@@ -97,6 +98,10 @@ class Problem:
     @property
     def run(self) -> int | None:
         return self.blocking.run if self.blocking else None
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.structure == "ragged_m" and self.blocking is not None
 
     @property
     def is_empty(self) -> bool:

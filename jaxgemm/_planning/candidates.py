@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 
 from jaxgemm._backends.hopper import limits
-from jaxgemm._backends.hopper.geometry import SLAB, Geometry, in_runs
+from jaxgemm._backends.hopper.geometry import SLAB, Geometry, in_runs, operand_dtype
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
+from jaxgemm._core.integers import cdiv
 from jaxgemm._core.problem import Problem
 from jaxgemm._planning.cost import RESIDENT_ELEMENTS
 from jaxgemm._schedules import schedule_for
@@ -49,6 +50,7 @@ _GATHER_TILES = (Config(192, 256, swap=True), Config(160, 256, swap=True), Confi
 _SPARSE_TILES = (Config(128, 256, cluster_n=2), Config(64, 256, swap=True), Config(64, 256, pingpong=True, cluster_n=2))
 _SAMPLED_TILES = (Config(256, 128, swap=True), Config(256, 64, pingpong=True, swap=True))
 _SPARSE_BAND = 1024  # Columns of the dense operand. Low tiles read it so often that half of that is faster.
+_CACHED_BYTES = 32 << 20
 _MAX_STAGES = 8  # More do not make up for the store slots that they displace.
 _MIN_SPLIT_K = 256
 _BAND_ELEMENTS = 12 << 20  # Of lhs, which should stay in the L2 cache while a band crosses N.
@@ -57,7 +59,7 @@ _BAND_ELEMENTS = 12 << 20  # Of lhs, which should stay in the L2 cache while a b
 def candidates(problem: Problem, device: Device) -> Iterator[Config]:
     more: tuple[Config, ...]
     if problem.structure == "ragged_m":
-        more = _GATHER_TILES + _SAMPLED_TILES * in_runs(problem)
+        more = _GATHER_TILES + _SAMPLED_TILES * problem.is_sampled
     else:
         more = (Config(256, 128, swap=True), *_SPARSE_TILES * bool(problem.run))
     for config in _TILES + _EPILOGUE_TILES * bool(problem.epilogue) + more * bool(problem.gathered):
@@ -70,8 +72,9 @@ def candidates(problem: Problem, device: Device) -> Iterator[Config]:
         if problem.epilogue:  # K is split only for bare products.
             yield from _with_more_slots(problem, config)
             continue
-        yield config
-        if problem.members:
+        bands = _bands_of_k(problem)
+        yield config if bands == 1 else _deepest(problem, dataclasses.replace(config, split_k=bands))
+        if problem.members or bands > 1:
             continue
         # Split K only to fill idle cores.
         blocks = schedule_for(problem, config).max_count * config.cluster_size
@@ -83,6 +86,15 @@ def candidates(problem: Problem, device: Device) -> Iterator[Config]:
 def alone(*, swap: bool) -> Config:
     """For an epilogue with no product. A block has a chunk for each consumer, and many blocks share a core."""
     return Config(64, 128, 2, swap=True, raster_width=1) if swap else Config(128, 64, 2, raster_width=1)
+
+
+def _bands_of_k(p: Problem) -> int:
+    """Small sampled blocks read the gathered operand so often that it pays to sum parts which fit the L2 cache."""
+    if not (p.blocking and p.is_sampled and p.n <= 32 and p.m >= 8 * p.blocking.source_rows):
+        return 1
+    source = p.blocking.source_rows * p.k * operand_dtype(p).itemsize
+    affordable = source // (p.m * p.n)  # The float32 parts take at most four times that operand's memory.
+    return max(min(cdiv(source, _CACHED_BYTES), affordable, p.k // 1024, 256), 1)
 
 
 def _deepest(problem: Problem, config: Config) -> Config:

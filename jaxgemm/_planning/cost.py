@@ -56,7 +56,7 @@ class Rates(NamedTuple):
     spilling: float = 0.0  # Per tile, where operands and crossings overflow the registers that a large tile leaves.
     swapped: float = 0.0  # The surcharge on a dense step with `swap`.
     gather: float = 0.0017  # More per step and KiB of gathered rows.
-    pingpong_gather: float = 0.0027  # And more again.
+    pingpong_gather: float = 0.0027  # And more again, but not for sampled blocks.
 
 
 RATES = Rates()
@@ -155,7 +155,8 @@ def share(problem: Problem, config: Config, device: Device, *, is_alone: bool = 
     step = _overlapped(r.core_sharpness, least, r.multiply * height * c.block_n / 1024, load)
     step *= 1 + r.paired_pingpong * (is_dense and c.pingpong and c.cluster_size > 1) + r.swapped * (is_dense and c.swap)
     if picks_rows(p):
-        step += (c.block_n if p.gathered == "rhs" else height) / 8 * (r.gather + c.pingpong * r.pingpong_gather)
+        rate = r.gather + r.pingpong_gather * (c.pingpong and not p.is_sampled)
+        step += (c.block_n if p.gathered == "rhs" else height) / 8 * rate
     if p.structure == "ragged_k":
         loop = (p.mean_k / block_k(p) + 0.5) / c.split_k * step
         loop = _overlapped(r.core_sharpness, loop, r.partial_step * (c.block_m + c.block_n) / 64)

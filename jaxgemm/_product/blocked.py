@@ -63,6 +63,7 @@ class Blocked:
     def options(self, options: Options) -> Options:
         blocking = Blocking(
             run=math.gcd(self._run, self._length),  # Even an overhanging block's.
+            source_rows=self._size(self._source_rows),
             turned_blocks=self._stored[-1:] == self._block_axes[1],
             turned_source=_is_turned(self._gathered),
             turned_groups=_is_turned(self._grouped),

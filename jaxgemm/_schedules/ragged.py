@@ -19,7 +19,7 @@ from jaxgemm._schedules.tile import Schedule, Table, Tile
 _COUNT = (0, len(Tile._fields))
 COUNTER = (0, len(Tile._fields) + 1)  # A zero, which a kernel may count up.
 COLUMNS = len(Tile._fields) + 2
-_ONE_WAVE = 128  # Blocks that all start at once, so that their order is not worth two launches.
+_ONE_WAVE = 128  # Blocks that all start at once, in whatever order.
 
 
 class _Tabulated(Schedule):
@@ -40,8 +40,12 @@ class _Tabulated(Schedule):
     def columns(self, index: Int, find: Callable[[Int], tuple[Tile, Int]]) -> tuple[Int, ...]:
         """The table's rows at `index`, given a function like `_tiles`."""
         parts = self.config.split_k
-        tiles, count = find(div(index, parts))
-        return *self._split(tiles, rem(index, parts)), count * parts, 0
+        number, part = div(index, parts), rem(index, parts)
+        if parts > 1 and self.problem.is_sampled:  # All tiles then gather from one band of K at a time.
+            each = jnp.maximum(find(index)[1], 1)
+            number, part = rem(index, each), div(index, each)
+        tiles, count = find(number)
+        return *self._split(tiles, part), count * parts, 0
 
     def count(self, table: Table) -> Int:
         return table[_COUNT]
@@ -126,20 +130,33 @@ class RaggedK(_Tabulated):
 
     def _tiles(self, bounds: jax.Array, index: jax.Array) -> tuple[Tile, Int]:
         starts, sizes = bounds[:, :-1].ravel(), jnp.diff(bounds).ravel()
-        rank, row, col = (self._by_bands if self.problem.run else self._by_groups)(index)
-        out = take(largest_first(sizes), rank) if self.max_count * self.config.cluster_size > _ONE_WAVE else rank
+        rank, row, col = self._by_bands(index, sizes) if self.problem.run else self._by_groups(index)
+        out = take(largest_first(sizes), rank) if self._has_waves else rank
         tiles = self._matrix_tile(row, col, div(out, self.problem.groups), out, take(starts, out), take(sizes, out))
         return tiles, self.row_tiles * self.col_tiles
+
+    @property
+    def _has_waves(self) -> bool:
+        return self.max_count * self.config.cluster_size > _ONE_WAVE
 
     def _by_groups(self, index: Int) -> tuple[Int, Int, Int]:
         """A tile's group by rank, its tile row and its first column."""
         per_matrix = self._rows_per_matrix * self.col_tiles
         return div(index, per_matrix), *self._raster(rem(index, per_matrix), self._rows_per_matrix)
 
-    def _by_bands(self, index: Int) -> tuple[Int, Int, Int]:
-        """Where all groups gather from the same rows of rhs, a band of its columns stays in the cache for them."""
-        most = self.config.raster_width
-        first, inside = div(index, self.row_tiles * most) * most, rem(index, self.row_tiles * most)
+    def _by_bands(self, index: Int, sizes: jax.Array) -> tuple[Int, Int, Int]:
+        """Where all groups gather from the same rows of rhs, a band of its columns stays in the cache for them.
+
+        A group whose tile far outlasts a band would end late. Those cross all the bands first.
+        """
+        most, config = self.config.raster_width, self.config
+        band = 3 * self.problem.k * self._rows_per_matrix * most * config.cluster_size // (2 * _ONE_WAVE)
+        has_long = self.col_tiles > most and self._has_waves and band < self.problem.k
+        long = jnp.sum(sizes > band, dtype=jnp.uint32).astype(jnp.int32) * self._rows_per_matrix if has_long else 0
+        is_long = index < long * self.col_tiles
+        top, rows = jnp.where(is_long, 0, long), jnp.maximum(jnp.where(is_long, long, self.row_tiles - long), 1)
+        index -= top * self.col_tiles
+        first, inside = div(index, rows * most) * most, rem(index, rows * most)
         width = jnp.clip(self.col_tiles - first, 1, most)
-        row, col = div(inside, width), (first + rem(inside, width)) * self.config.block_n * self.config.cluster_n
+        row, col = top + div(inside, width), (first + rem(inside, width)) * config.block_n * config.cluster_n
         return div(row, self._rows_per_matrix), rem(row, self._rows_per_matrix), col
