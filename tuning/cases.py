@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 import textwrap
 
@@ -108,6 +109,11 @@ def _cases(*texts: str) -> list[Case]:
     return [Case.parse(text) for text in texts]
 
 
+def _sparse_cases(*names: str) -> list[Case]:
+    settings = itertools.product(names, (128, 64, 32), (10, 25, 50))
+    return _cases(*(f"{name}:8192x8192x8192x{block}x{percent}" for name, block, percent in settings))
+
+
 def _at_layer_shapes(*patterns: str) -> list[Case]:
     return _cases(*(p.format(shape) for shape in ("8192x14336x4096", "16384x3072x768") for p in patterns))
 
@@ -149,8 +155,8 @@ GPU_SUITES = {
     ),
     "moe": [Case.parse(text + grad, label) for label, text in _MOE_LAYERS.items() for grad in ("", "+grad")],
     "moe-decode": [Case.parse(f"moe:{tokens}x2048x768x128x8", "Qwen3-30B") for tokens in (1, 8, 64, 256)],
-    "sparse": _cases(*(f"sparse:8192x8192x8192x{block}x{share}" for block in (128, 64, 32) for share in (10, 25, 50))),
-    "sparse-variants": _cases(*(f"{name}:8192x8192x8192x128x25" for name in list(sparse.WORKLOADS)[1:])),
+    "sparse": _sparse_cases("sparse"),
+    "sparse-variants": _sparse_cases(*list(sparse.WORKLOADS)[1:]),
     "grouped": _cases(
         *(f"{name}:32x64x128x256{grad}" for name in grouped.WORKLOADS for grad in ("", "+grad")),
         "grouped:32x8x1024x1024",

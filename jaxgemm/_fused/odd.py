@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxgemm._backends.hopper.geometry import BF16, F16, F32
+from jaxgemm._backends.hopper.traits import BF16, F16, F32
 from jaxgemm._fused import whole
 from jaxgemm._fused.stage import Stage
 from jaxgemm._product.lowering import Target

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxgemm._backends.hopper.geometry import BF16
+from jaxgemm._backends.hopper.traits import BF16
 from jaxgemm._core.epilogue import Epilogue, Packing, Port
 from jaxgemm._core.gathered import Gathered
 from jaxgemm._core.problem import Problem

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 
 from jaxgemm._backends.hopper import limits
-from jaxgemm._backends.hopper.geometry import SLAB, Geometry, in_runs, operand_dtype
+from jaxgemm._backends.hopper.geometry import Geometry
+from jaxgemm._backends.hopper.traits import SLAB, in_runs, operand_dtype
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
 from jaxgemm._core.integers import cdiv

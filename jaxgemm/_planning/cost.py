@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxgemm._backends.hopper import instructions
-from jaxgemm._backends.hopper.geometry import (
-    Geometry,
+from jaxgemm._backends.hopper.geometry import Geometry
+from jaxgemm._backends.hopper.traits import (
     block_k,
     is_addressable,
     is_copied,

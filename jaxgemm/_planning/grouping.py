@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from jaxgemm._backends.hopper import limits
-from jaxgemm._backends.hopper.geometry import SLAB, needs_rescaling
+from jaxgemm._backends.hopper.traits import SLAB, needs_rescaling
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
 from jaxgemm._core.integers import cdiv

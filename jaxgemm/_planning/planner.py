@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from typing import Literal
 
 from jaxgemm._backends.hopper import limits
-from jaxgemm._backends.hopper.geometry import Geometry, is_tf32, needs_rescaling, operand_dtype
+from jaxgemm._backends.hopper.geometry import Geometry
+from jaxgemm._backends.hopper.traits import is_tf32, needs_rescaling, operand_dtype
 from jaxgemm._core.config import Config
 from jaxgemm._core.device import Device
 from jaxgemm._core.epilogue import Program

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgemm._backends.hopper.geometry import TMA_ALIGNMENT, in_runs, is_tf32, run_step
+from jaxgemm._backends.hopper.traits import TMA_ALIGNMENT, in_runs, is_tf32, run_step
 from jaxgemm._core.gathered import Gathered
 from jaxgemm._core.integers import cdiv, div
 from jaxgemm._core.problem import Problem

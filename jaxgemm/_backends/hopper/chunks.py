@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxgemm._backends.hopper.geometry import SLAB, Geometry
+from jaxgemm._backends.hopper.geometry import Geometry
 from jaxgemm._backends.hopper.mosaic import Ref
+from jaxgemm._backends.hopper.traits import SLAB
 from jaxgemm._core.epilogue import Port
 from jaxgemm._core.integers import Int, div, rem
 from jaxgemm._schedules.tile import Tile

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from jaxgemm._backends.hopper.geometry import F32, PANEL_BYTES, SLAB, block_k, is_addressable, is_tf32, operand_dtype
+from jaxgemm._backends.hopper.traits import F32, PANEL_BYTES, SLAB, block_k, is_addressable, is_tf32, operand_dtype
 from jaxgemm._core.integers import cdiv
 from jaxgemm._core.problem import Problem
 from jaxgemm._schedules.groups import group_of_rows

@@ -13,11 +13,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._backends.hopper import mosaic
 from jaxgemm._backends.hopper.arithmetic import Arithmetic
 from jaxgemm._backends.hopper.chunks import Chunk, Part
-from jaxgemm._backends.hopper.geometry import SLAB, Geometry
+from jaxgemm._backends.hopper.geometry import Geometry
 from jaxgemm._backends.hopper.inputs import Scalar, input_for
 from jaxgemm._backends.hopper.mosaic import Ref, choose, when
 from jaxgemm._backends.hopper.output import Output
 from jaxgemm._backends.hopper.partials import Partials
+from jaxgemm._backends.hopper.traits import SLAB
 from jaxgemm._core.integers import Int
 from jaxgemm._core.sequences import evenly
 

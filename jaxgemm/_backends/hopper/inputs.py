@@ -14,10 +14,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import arithmetic, mosaic
 from jaxgemm._backends.hopper.chunks import Chunk, Part
-from jaxgemm._backends.hopper.geometry import CONSUMERS, SLAB, Geometry
+from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry
 from jaxgemm._backends.hopper.instructions import wide_dtype
 from jaxgemm._backends.hopper.mosaic import Ref, when
 from jaxgemm._backends.hopper.panels import Panels, chunk_slots
+from jaxgemm._backends.hopper.traits import SLAB
 from jaxgemm._core.epilogue import Port
 
 _WGMMA = plgpu.Layout.WGMMA

@@ -20,10 +20,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._backends.hopper import threads
 from jaxgemm._backends.hopper.chunks import Part, traced
 from jaxgemm._backends.hopper.epilogue import Finisher
-from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, block_k, masks_k, picks_rows
+from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry
 from jaxgemm._backends.hopper.mosaic import Ref, choose, either, when
 from jaxgemm._backends.hopper.operand import Operand
 from jaxgemm._backends.hopper.queue import RoundRobin
+from jaxgemm._backends.hopper.traits import block_k, masks_k, picks_rows
 from jaxgemm._core.integers import Int, cdiv, div, rem
 from jaxgemm._schedules.tile import BLOCK_K, Schedule, Table, Tile
 

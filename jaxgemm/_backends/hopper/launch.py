@@ -12,13 +12,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxgemm._backends.hopper import aliasing, mosaic
 from jaxgemm._backends.hopper.chunks import Part, traced
 from jaxgemm._backends.hopper.epilogue import Finisher
-from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry, has_groups_inside, in_runs, is_k_minor, operand_dtype
+from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry
 from jaxgemm._backends.hopper.kernel import Block
 from jaxgemm._backends.hopper.mosaic import when
 from jaxgemm._backends.hopper.operand import Operand
 from jaxgemm._backends.hopper.packs import Place
 from jaxgemm._backends.hopper.partials import Partials
 from jaxgemm._backends.hopper.queue import BackAndForth, FirstCome, RoundRobin
+from jaxgemm._backends.hopper.traits import has_groups_inside, in_runs, is_k_minor, operand_dtype
 from jaxgemm._core.problem import Side
 from jaxgemm._schedules.ragged import COUNTER
 from jaxgemm._schedules.tile import Schedule, Table

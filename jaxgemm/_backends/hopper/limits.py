@@ -7,17 +7,15 @@ import numpy as np
 from jax import lax
 
 from jaxgemm._backends.hopper import instructions
-from jaxgemm._backends.hopper.geometry import (
+from jaxgemm._backends.hopper.geometry import GATHERED_ROWS, MAX_CLUSTER, Geometry
+from jaxgemm._backends.hopper.traits import (
     ALGORITHMS,
     BF16,
     F16,
     F32,
-    GATHERED_ROWS,
     LEAST_TF32_RUN,
-    MAX_CLUSTER,
     SLAB,
     TMA_ALIGNMENT,
-    Geometry,
     in_runs,
     is_addressable,
     is_tf32,

@@ -12,10 +12,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import mosaic, threads
-from jaxgemm._backends.hopper.geometry import MAX_CLUSTER, PANEL_BYTES, SLAB
+from jaxgemm._backends.hopper.geometry import MAX_CLUSTER
 from jaxgemm._backends.hopper.mosaic import Ref, choose
 from jaxgemm._backends.hopper.packs import Place
 from jaxgemm._backends.hopper.panels import Panels
+from jaxgemm._backends.hopper.traits import PANEL_BYTES, SLAB
 from jaxgemm._core.integers import Int, div, select
 from jaxgemm._schedules.tile import BLOCK_K
 

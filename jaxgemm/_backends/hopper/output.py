@@ -13,9 +13,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxgemm._backends.hopper import arithmetic, mosaic
 from jaxgemm._backends.hopper.chunks import Chunk, Part
-from jaxgemm._backends.hopper.geometry import PANEL_BYTES, Geometry, is_addressable
+from jaxgemm._backends.hopper.geometry import Geometry
 from jaxgemm._backends.hopper.mosaic import Ref, when
 from jaxgemm._backends.hopper.panels import Panels, chunk_slots
+from jaxgemm._backends.hopper.traits import PANEL_BYTES, is_addressable
 from jaxgemm._core.epilogue import Port
 from jaxgemm._core.integers import Int
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxgemm._backends.hopper import copies
-from jaxgemm._backends.hopper.geometry import SLAB, is_k_minor, is_packed, operand_dtype
+from jaxgemm._backends.hopper.traits import SLAB, is_k_minor, is_packed, operand_dtype
 from jaxgemm._core.integers import cdiv
 from jaxgemm._core.problem import Problem, Side
 

@@ -7,8 +7,9 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxgemm._backends.hopper.geometry import CONSUMERS, PANEL_BYTES, Geometry
+from jaxgemm._backends.hopper.geometry import CONSUMERS, Geometry
 from jaxgemm._backends.hopper.mosaic import Ref, RefUnion, SquareTiling
+from jaxgemm._backends.hopper.traits import PANEL_BYTES
 from jaxgemm._core.integers import Int
 
 

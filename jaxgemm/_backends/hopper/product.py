@@ -11,8 +11,9 @@ import numpy as np
 from jax import lax
 
 from jaxgemm._backends.hopper import blocks, copies, packs, rescale, tables
-from jaxgemm._backends.hopper.geometry import Geometry, kernel_ports, needs_rescaling, pads_runs
+from jaxgemm._backends.hopper.geometry import Geometry, kernel_ports
 from jaxgemm._backends.hopper.launch import Factors, launch, launch_alone
+from jaxgemm._backends.hopper.traits import needs_rescaling, pads_runs
 from jaxgemm._core.config import Config
 from jaxgemm._core.epilogue import Port
 from jaxgemm._core.gathered import Gathered, source_of

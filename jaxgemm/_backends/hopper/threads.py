@@ -12,8 +12,9 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 from jaxlib.mlir.dialects import llvm, nvvm
 
-from jaxgemm._backends.hopper.geometry import GATHERED_ROWS, PANEL_BYTES, TMA_ALIGNMENT
+from jaxgemm._backends.hopper.geometry import GATHERED_ROWS
 from jaxgemm._backends.hopper.mosaic import READ_ONLY, Ref
+from jaxgemm._backends.hopper.traits import PANEL_BYTES, TMA_ALIGNMENT
 
 # For `[rows, 8]`: eight threads share a row of a panel, and each copies 16 bytes of it.
 PIECES = plgpu.Layout.TILED(
