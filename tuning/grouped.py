@@ -21,9 +21,9 @@ def workload(name: str, sizes: Sequence[int]) -> Workload:
     ]
     epilogue = _biased_gelu if is_fused else None
 
-    def ours(*arrays: jax.Array, **options: Any) -> list[jax.Array]:
+    def ours(*arrays: jax.Array) -> list[jax.Array]:
         lhs, rhs, more = zip(*((x, w, more) for x, w, *more in evenly(arrays, count)), strict=True)
-        return jaxgemm.grouped_matmul(lhs, rhs, epilogue=epilogue, operands=more, **options)
+        return jaxgemm.grouped_matmul(lhs, rhs, epilogue=epilogue, operands=more)
 
     def apart(*arrays: jax.Array) -> list[jax.Array]:
         return [jaxgemm.matmul(x, w, epilogue=epilogue, operands=more) for x, w, *more in evenly(arrays, count)]

@@ -15,7 +15,8 @@ Precision = lax.Precision | tuple[lax.Precision, lax.Precision] | lax.DotAlgorit
 
 
 class Blocking(NamedTuple):
-    """What makes a ragged product a block-sparse one. Its gathered rows come in a `run` for each stored block.
+    """What makes a ragged product a block-sparse one. Its gathered rows come in a `run` for each stored block,
+    from an array of `source_rows`.
 
     The flags say which arrays the caller holds the other way round: the blocks, or the source of the gathered
     rows, with the ragged axis last, and the array with the groups as [other axis, groups, a group's rows].

@@ -1,6 +1,6 @@
 """Runs one device's part of a stage: in the kernel, or as bare products and a pass by XLA."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -8,10 +8,9 @@ import jax
 from jaxgemm._fused import odd, planning, whole
 from jaxgemm._fused.blocked import AsRagged
 from jaxgemm._fused.planning import Member
-from jaxgemm._fused.stage import Arrays, Result, Stage
+from jaxgemm._fused.stage import Arrays, Stage
 from jaxgemm._planning.planner import Plan
 from jaxgemm._product import lowering, rows
-from jaxgemm._product.layout import Layout
 from jaxgemm._product.lowering import Target
 
 
@@ -45,26 +44,26 @@ def _apart(stage: Stage, plan: Plan | None, target: Target, arrays: Arrays) -> l
 
 def run_together(members: Sequence[Member], plan: Plan, target: Target) -> list[list[jax.Array]]:
     """Each stage's results, from one launch of the kernel."""
-    stages, places = zip(*(planning.distinct(member.stage) for member in members), strict=True)
-    layouts = [planning.layout_of(stage, member.arrays) for stage, member in zip(stages, members, strict=True)]
-    arrays = [member.stage.arrays(member.arrays) for member in members]
-    folded = zip(*map(_folded, stages, layouts, arrays), strict=True)
-    factors, operands, bounds = ([x for member in own for x in member] for own in folded)
+    folded, unfolders = zip(*map(_for_kernel, members), strict=True)
+    factors, operands, bounds = ([x for member in own for x in member] for own in zip(*folded, strict=True))
     outputs = iter(lowering.run_kernel(plan, target.device, factors, bounds, operands))
-
-    def unfolded(stage: Stage, layout: Layout, arrays: Arrays, result: Result) -> jax.Array:
-        x, labels = layout.unfold_result(next(outputs), result.labels)
-        return whole.finish(stage, result, x, labels, arrays.bounds) if result.reduction else x
-
-    results = [
-        [unfolded(*own, result) for result in own[0].results] for own in zip(stages, layouts, arrays, strict=True)
-    ]
-    return [[own[i] for i in order] for own, order in zip(results, places, strict=True)]
+    return [unfold(outputs) for unfold in unfolders]
 
 
-def _folded(stage: Stage, layout: Layout, arrays: Arrays) -> Arrays:
+def _for_kernel(member: Member) -> tuple[Arrays, Callable[[Iterator[jax.Array]], list[jax.Array]]]:
+    """A stage's arrays as the kernel takes them, and what makes its results of the kernel's next outputs."""
+    stage, places = planning.distinct(member.stage)
+    arrays, layout = stage.arrays(member.arrays), planning.layout_of(stage, member.arrays)
+
+    def unfold(outputs: Iterator[jax.Array]) -> list[jax.Array]:
+        results = []
+        for result in stage.results:
+            x, labels = layout.unfold_result(next(outputs), result.labels)
+            results.append(whole.finish(stage, result, x, labels, arrays.bounds) if result.reduction else x)
+        return [results[i] for i in places]
+
     operands = list(map(layout.fold_operand, arrays.operands, stage.operands))
     if not stage.products:
-        return Arrays([], operands, [layout.fold_bounds(x)[:, 0] for x in arrays.bounds])
+        return Arrays([], operands, [layout.fold_bounds(x)[:, 0] for x in arrays.bounds]), unfold
     products = [layout.fold(arrays.product(i)) for i in range(stage.products)]
-    return Arrays([products[0][0], *(product[1] for product in products)], operands, list(products[0][2:]))
+    return Arrays([products[0][0], *(product[1] for product in products)], operands, products[0][2:]), unfold

@@ -63,6 +63,7 @@ def candidates(problem: Problem, device: Device) -> Iterator[Config]:
         more = _GATHER_TILES + _SAMPLED_TILES * problem.is_sampled
     else:
         more = (Config(256, 128, swap=True), *_SPARSE_TILES * bool(problem.run))
+    bands = _bands_of_k(problem)
     for config in _TILES + _EPILOGUE_TILES * bool(problem.epilogue) + more * bool(problem.gathered):
         if problem.structure == "ragged_m" and config.swap and config.block_m > 32:
             step = SLAB if in_runs(problem) else 32 if config.block_m > 64 else 16
@@ -73,7 +74,6 @@ def candidates(problem: Problem, device: Device) -> Iterator[Config]:
         if problem.epilogue:  # K is split only for bare products.
             yield from _with_more_slots(problem, config)
             continue
-        bands = _bands_of_k(problem)
         yield config if bands == 1 else _deepest(problem, dataclasses.replace(config, split_k=bands))
         if problem.members or bands > 1:
             continue

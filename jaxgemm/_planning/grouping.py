@@ -103,7 +103,7 @@ def _microseconds_alone(problem: Problem, device: Device) -> float:
 def _fitting(problems: Sequence[Problem], indices: Iterable[int]) -> Iterator[tuple[int, ...]]:
     """Divides products into even launches of one kind, which each take no more arrays than a kernel can."""
     for alike in _by_kind(indices, problems):
-        count = -(-len(alike) // limits.max_members(problems[alike[0]]))
+        count = cdiv(len(alike), limits.max_members(problems[alike[0]]))
         yield from (tuple(alike[first::count]) for first in range(count))
 
 

@@ -38,10 +38,10 @@ def call(
     """
     # Beside a slice, XLA would miss that the kernel also reads an overwritten array as another operand.
     # With axes of length 1 that no other has, it is a different one to XLA.
-    fitting = [(i, own) for i, own in overwrites.items() if operands[own].shape == results[i].shape]
-    extra = {own: count for count, (_, own) in enumerate(fitting, 1) if operands[own].ndim + count <= _MAX_RANK}
-    taken = {} if options.get("interpret") else {i: own for i, own in fitting if own in extra}
-    more_in, more_out = {own: extra[own] for own in taken.values()}, {i: extra[own] for i, own in taken.items()}
+    fitting = [i for i, own in overwrites.items() if operands[own].shape == results[i].shape]
+    numbered = enumerate([] if options.get("interpret") else fitting, 1)
+    more_out = {i: count for count, i in numbered if results[i].ndim + count <= _MAX_RANK}
+    more_in = {overwrites[i]: count for i, count in more_out.items()}
 
     def plain(refs: Sequence[Ref], more: Mapping[int, int]) -> list[Ref]:
         return [ref.at[(0,) * more[i]] if i in more else ref for i, ref in enumerate(refs)]
@@ -57,7 +57,7 @@ def call(
         arguments = operands, read, jax.tree.map(jax.new_ref, written)
         closed = jax.make_jaxpr(kernel.fun)(*arguments)  # Without its vmap wrapper, it is one equation.
         (equation,) = closed.jaxpr.eqns
-        aliases = type(equation.params["input_output_aliases"])({own: i for i, own in taken.items()})
+        aliases = type(equation.params["input_output_aliases"])({overwrites[i]: i for i in more_out})
         jaxpr = closed.jaxpr.replace(
             eqns=[equation.replace(params=equation.params | {"input_output_aliases": aliases})]
         )
